@@ -1,0 +1,3 @@
+from tppr.cli import main
+
+main()

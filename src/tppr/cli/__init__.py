@@ -1,0 +1,59 @@
+"""The `tppr` command. Each command imports the library only when it runs."""
+
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from tppr.cli import experiments
+from tppr.errors import TpprError, first_line
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(experiments.run)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"tppr {version('tppr')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    """One image classifier for several sites, learning new classes without forgetting the old."""
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(prog_name="tppr")
+    except (TpprError, OSError) as error:
+        _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        # torch reports a failed allocation on the processor as a plain RuntimeError.
+        if isinstance(error, RuntimeError) and "memory" not in str(error).lower():
+            raise
+        _fail(
+            f"Out of memory. Use fewer or smaller images, or smaller batches. ({first_line(error)})"
+        )
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(f"Error: {message}", err=True)
+    sys.exit(1)

@@ -1,0 +1,188 @@
+"""Merge a preset, a file and flags into checked settings."""
+
+import difflib
+import logging
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
+
+from tppr.data.dataset import DataSettings
+from tppr.data.formats import digits
+from tppr.devices import DeviceName
+from tppr.errors import TpprError
+from tppr.methods import all_methods, find_method
+from tppr.settings import Section
+
+logger = logging.getLogger(__name__)
+
+Flat = dict[str, Any]
+"""Settings by dotted key, such as {"train.batch": 16}."""
+
+_MAX_FILE_BYTES = 2**20
+_PER_METHOD = "per_method."
+_PATH_KEYS = ("data", "backbone", "text.encoder")
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+class Setup(Section):
+    """What every federation needs, simulated or not."""
+
+    method: Annotated[str, AnyCase] = "tppr"
+    backbone: str = Field("facebook/dinov2-small", min_length=1)
+    """A ViT or DINOv2 model, by hub name or folder."""
+    image_size: int = Field(224, ge=1, le=1024)
+    """Side of the backbone's input in pixels: a multiple of its patch size."""
+    seed: int = Field(2023, ge=0, lt=2**32)
+    device: Annotated[DeviceName, AnyCase] = "auto"
+
+
+class RunSettings(Setup, DataSettings):
+    tasks: int = Field(5, ge=1)
+    clients: int = Field(5, ge=1, le=100_000)
+    beta: float | Literal["iid"] = 0.5
+    """Dirichlet concentration of the label skew between clients (smaller is more), or "iid"."""
+
+    @field_validator("beta", mode="before")
+    @classmethod
+    def _positive_or_iid(cls, value: object) -> float | str:
+        text = str(value).strip().lower()
+        try:
+            if text == "iid" or 0 < float(text) <= 1e9:
+                return text if text == "iid" else float(text)
+        except ValueError:
+            pass
+        raise ValueError("must be a number above 0, such as 0.5, or 'iid' for an even split")
+
+
+General = TypeVar("General", bound=Setup)
+
+
+@dataclass(frozen=True)
+class Config(Generic[General]):
+    general: General
+    method: Section
+    """The chosen method's own settings."""
+
+    def as_table(self) -> dict[str, Any]:
+        return self.general.model_dump(exclude_none=True) | self.method.model_dump()
+
+
+def preset_names() -> list[str]:
+    files = (file.name for file in resources.files("tppr.presets").iterdir())
+    return sorted(name.removesuffix(".toml") for name in files if name.endswith(".toml"))
+
+
+def read_preset(name: str) -> Flat:
+    if name.lower() not in preset_names():
+        raise TpprError(f"Unknown preset '{name}'. The presets are: {', '.join(preset_names())}.")
+    file = resources.files("tppr.presets") / f"{name.lower()}.toml"
+    return flatten(tomllib.loads(file.read_text("utf-8")))
+
+
+def read_file(path: Path) -> Flat:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise TpprError(f"'{path}' is not a settings file: it is over the limit of 1 MiB.")
+        return flatten(tomllib.loads(path.read_text("utf-8-sig")))
+    except OSError as error:
+        raise TpprError(f"Cannot read the settings file '{path}': {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise TpprError(f"'{path}' is not UTF-8 text. Save it with that encoding.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise TpprError(f"'{path}' is not valid TOML: {error}.") from error
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Flat:
+    """Keys may be spelt as flags are: in any case, and with dashes."""
+    flat: Flat = {}
+    for key, value in table.items():
+        name = prefix + key.strip().lower().replace("-", "_")
+        inner = flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+        if twice := flat.keys() & inner.keys():
+            raise TpprError(f"The setting '{min(twice)}' is given twice.")
+        flat |= inner
+    return flat
+
+
+def resolve(kind: type[General], *layers: Flat, flags: Flat) -> Config[General]:
+    """Later layers override earlier ones, and `flags` all of them.
+
+    A layer may carry settings of several methods: those that the chosen method lacks are dropped,
+    and a table `per_method.NAME` counts only if NAME is chosen.
+    """
+    known = {key for method in all_methods().values() for key in keys_of(method.settings)}
+    known |= set(keys_of(kind))
+    layers = (*layers, flags)
+    named = [layer["method"] for layer in layers if "method" in layer]
+    name = str(named[-1]).strip().lower() if named else kind.model_fields["method"].default
+    method = find_method(name)
+
+    merged: Flat = {}
+    for layer in layers:
+        for key in sorted(layer, key=lambda key: key.startswith(_PER_METHOD)):
+            only_for, plain = name, key
+            if key.startswith(_PER_METHOD):
+                only_for, _, plain = key.removeprefix(_PER_METHOD).partition(".")
+                find_method(only_for)
+            _check_known(plain, known)
+            if only_for == name:
+                merged[plain] = _absolute(layer[key]) if plain in _PATH_KEYS else layer[key]
+    for key in sorted(flags.keys() & known - {*keys_of(kind), *keys_of(method.settings)}):
+        logger.warning("The method '%s' has no setting '%s'; it is ignored.", name, key)
+    return Config(validate(kind, merged), validate(method.settings, merged))
+
+
+def keys_of(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from keys_of(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+Checked = TypeVar("Checked", bound=Section)
+
+
+def validate(section: type[Checked], flat: Flat) -> Checked:
+    """Build `section` from those of the keys that it has."""
+    table: dict[str, Any] = {}
+    for key in flat.keys() & set(keys_of(section)):
+        *parents, leaf = key.split(".")
+        inner = table
+        for parent in parents:
+            inner = inner.setdefault(parent, {})
+        inner[leaf] = flat[key]
+    try:
+        return section.model_validate(table)
+    except ValidationError as error:
+        raise TpprError("\n".join(map(_explain, error.errors()))) from error
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"No '{key}' is set. Give --{key}, a settings file or a --preset."
+    rule = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"Bad setting '{key}': {rule}; got {problem['input']!r}."
+
+
+def _check_known(key: str, known: set[str]) -> None:
+    if key not in known:
+        close = [name for name in sorted(known) if name.endswith(f".{key}")]
+        close = close or difflib.get_close_matches(key, sorted(known), n=1)
+        hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+        raise TpprError(f"Unknown setting '{key}'.{hint}")
+
+
+def _absolute(value: object) -> object:
+    """Stored settings must name the same files from any working directory."""
+    if not isinstance(value, str | Path) or value in ("", digits.NAME):
+        return value
+    path = Path(value).expanduser()
+    return str(path.resolve()) if path.exists() else str(value)

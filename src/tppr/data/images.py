@@ -1,0 +1,104 @@
+"""Decoded images in memory, and the decoding of many entries at once."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tppr.data.catalogue import Entry, Pixels
+from tppr.data.decoding import UnreadableImage, decode, enlarge
+
+# Smaller files decode faster than a thread can be handed them.
+_THREADED_FROM_BYTES = 50_000
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    images: Tensor
+    """(count, 3, side, side), uint8."""
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return type(self)(self.images[rows], self.labels[rows])
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(self.images.to(device), self.labels.to(device))
+
+
+@dataclass(frozen=True)
+class Skipped:
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.reason})"
+
+
+def decode_each(entries: Iterable[Entry], side: int) -> Iterator[tuple[Entry, Pixels | Skipped]]:
+    """Decode in order, with only a few files in memory at a time."""
+    workers = min(torch.get_num_threads(), 8)
+    pending: deque[tuple[Entry, Future[Pixels | Skipped] | Pixels | Skipped]] = deque()
+
+    def oldest() -> tuple[Entry, Pixels | Skipped]:
+        entry, outcome = pending.popleft()
+        return entry, outcome.result() if isinstance(outcome, Future) else outcome
+
+    with ThreadPoolExecutor(workers) as pool:
+        for entry in entries:
+            try:
+                content = entry.read()
+            except OSError as error:
+                pending.append((entry, Skipped(entry.name, error.strerror or str(error))))
+                continue
+            if len(content) < _THREADED_FROM_BYTES:
+                pending.append((entry, _try_decode(entry.name, content, side)))
+            else:
+                pending.append((entry, pool.submit(_try_decode, entry.name, content, side)))
+            if len(pending) > 2 * workers:
+                yield oldest()
+        while pending:
+            yield oldest()
+
+
+def _try_decode(name: str, content: bytes | Pixels, side: int) -> Pixels | Skipped:
+    try:
+        return decode(content, side)
+    except UnreadableImage as error:
+        return Skipped(name, str(error))
+
+
+def load_images(entries: Sequence[Entry], side: int) -> tuple[ImageSet, list[Skipped]]:
+    """Decode into one array: at the images' own size if they share one, else at `side`."""
+    store = np.empty((0, 3, side, side), np.uint8)
+    labels: list[int] = []
+    skipped = []
+    for entry, pixels in decode_each(entries, side):
+        if isinstance(pixels, Skipped):
+            skipped.append(pixels)
+            continue
+        if not labels:
+            store = np.empty((len(entries), 3, len(pixels), len(pixels)), np.uint8)
+        if len(pixels) != store.shape[-1]:
+            store = _enlarge_store(store, len(labels), side)
+            pixels = enlarge(pixels, side)
+        store[len(labels)] = pixels.transpose(2, 0, 1)
+        labels.append(entry.label)
+    images = torch.from_numpy(store[: len(labels)])
+    return ImageSet(images, torch.tensor(labels, dtype=torch.int64)), skipped
+
+
+def _enlarge_store(store: Pixels, filled: int, side: int) -> Pixels:
+    if store.shape[-1] == side:
+        return store
+    larger = np.empty((len(store), 3, side, side), np.uint8)
+    for row in range(filled):
+        larger[row] = enlarge(store[row].transpose(1, 2, 0), side).transpose(2, 0, 1)
+    return larger

@@ -1,0 +1,26 @@
+"""The exceptions that users are meant to see."""
+
+from collections.abc import Sequence
+
+
+class TpprError(Exception):
+    """A fault that the user can mend. The message names the cause and stands on its own."""
+
+
+class Diverged(TpprError):
+    def __init__(self, where: str) -> None:
+        super().__init__(
+            f"The loss stopped being finite {where}. Lower the learning rates or the loss weights, "
+            "and start again in a new folder."
+        )
+
+
+def first_line(error: BaseException) -> str:
+    """Shorten a library's exception to what fits inside one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def name_some(items: Sequence[object], most: int = 10) -> str:
+    """End a sentence with the first few items and a count of the rest."""
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return f"{', '.join(map(str, items[:most]))}{rest}."

@@ -1,0 +1,1 @@
+"""The two halves of a method, the loop that drives them, and transports."""

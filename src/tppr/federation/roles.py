@@ -1,0 +1,124 @@
+"""A method is a server half and a site half that exchange records.
+
+For each task the server writes one briefing, then holds some rounds. In a round it sends one
+request to every site and gets back the *sum* of their replies, never a single reply or an image.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tppr.data.images import ImageSet
+from tppr.models.classifier import Classifier
+from tppr.models.vit import PromptedViT
+from tppr.records import Record
+from tppr.settings import Section
+
+
+@dataclass(frozen=True)
+class Task:
+    index: int
+    """Counted from 0."""
+    class_names: tuple[str, ...]
+    """All classes so far, this task's included. A label is a position here."""
+    known: int
+    """How many of them the model had before this task."""
+    current: tuple[int, ...]
+    """The labels of this task's images, ascending. A known class may return."""
+
+    @property
+    def classes(self) -> int:
+        return len(self.class_names)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One site's images for the current task."""
+
+    site: int
+    data: ImageSet
+
+
+@dataclass(frozen=True)
+class Common:
+    """What every party has before any message is sent."""
+
+    backbone: PromptedViT
+    seed: int
+
+
+class Server(ABC):
+    """Holds nothing that changes: each step takes a state and returns the next one.
+
+    Records arrive on the backbone's device, except a round's total: float64, on the CPU.
+    """
+
+    state_type: type[Record]
+    briefing_type: type[Record]
+
+    def __init__(self, settings: Any, common: Common) -> None:
+        self.settings = settings
+        self.backbone = common.backbone
+        self.seed = common.seed
+
+    @abstractmethod
+    def initial_state(self) -> Record: ...
+
+    @abstractmethod
+    def open_task(self, state: Any, task: Task) -> tuple[Record, Record]:
+        """Return the next state, and the briefing that each site gets once for this task."""
+
+    @abstractmethod
+    def rounds(self, task: Task) -> int: ...
+
+    @abstractmethod
+    def request(self, state: Any, task: Task, round_index: int) -> Record: ...
+
+    @abstractmethod
+    def absorb(self, state: Any, task: Task, round_index: int, total: Any) -> Record: ...
+
+    def close_task(self, state: Any, task: Task) -> Record:
+        return state
+
+    @abstractmethod
+    def classifier(self, state: Any) -> Classifier:
+        """The model to evaluate and ship, from the state after a task."""
+
+    @abstractmethod
+    def trainable_parameters(self, state: Any) -> tuple[int, int]:
+        """How many numbers training changes: in the prompts, and in all."""
+
+    @abstractmethod
+    def cost(self, task: Task, images: int) -> float:
+        """About how many backbone passes the task takes, for the time left.
+
+        An image counts once going forward, and once more if a gradient comes back.
+        """
+
+
+class Site(ABC):
+    """Built anew for each task. All that it keeps follows from the briefing and the shards, so
+    simulated sites share one instance and a restarted site loses nothing."""
+
+    def __init__(self, settings: Any, common: Common, task: Task, briefing: Any) -> None:
+        self.settings = settings
+        self.backbone = common.backbone
+        self.seed = common.seed
+        self.task = task
+        self.briefing = briefing
+
+    @abstractmethod
+    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterable[Record]:
+        """One reply for each shard, made from that shard alone.
+
+        A real site has one shard. A simulation passes several so that they can share passes
+        through the backbone.
+        """
+
+
+@dataclass(frozen=True)
+class Method:
+    settings: type[Section]
+    server: type[Server]
+    site: type[Site]

@@ -1,0 +1,66 @@
+"""How records reach the sites, and the count of the bytes that cross."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tppr.federation.roles import Shard, Site, Task
+from tppr.records import Record, Total
+
+
+@dataclass
+class Traffic:
+    """Bytes of tensor data over all sites, by the name of the record's field."""
+
+    up: Counter[str] = field(default_factory=Counter)
+    down: Counter[str] = field(default_factory=Counter)
+
+
+def sizes(record: Record, copies: int = 1) -> Counter[str]:
+    by_field: Counter[str] = Counter()
+    for name, tensor in record.to_tensors().items():
+        by_field[name.partition(".")[0]] += copies * tensor.nbytes
+    return by_field
+
+
+class Transport(Protocol):
+    def exchange(self, briefing: Record, round_index: int, request: Record) -> Record:
+        """Send a request to the task's sites, with the briefing if they lack it.
+
+        Returns the sum of their replies.
+        """
+        ...
+
+
+class InProcessTransport:
+    """Plays all sites of one task. A site without images takes no part and costs no traffic."""
+
+    def __init__(
+        self,
+        make_site: Callable[[Task, Record], Site],
+        task: Task,
+        shards: Sequence[Shard],
+        traffic: Traffic,
+        sites_per_pass: int = 1,
+    ) -> None:
+        self._make_site = make_site
+        self._task = task
+        self._shards = [shard for shard in shards if len(shard.data)]
+        self._traffic = traffic
+        self._sites_per_pass = sites_per_pass
+        self._site: Site | None = None
+
+    def exchange(self, briefing: Record, round_index: int, request: Record) -> Record:
+        if self._site is None:
+            self._site = self._make_site(self._task, briefing)
+        if round_index == 0:  # a resumed task was briefed, and counted, before it stopped
+            self._traffic.down += sizes(briefing, len(self._shards))
+        self._traffic.down += sizes(request, len(self._shards))
+        total = Total()
+        for start in range(0, len(self._shards), self._sites_per_pass):
+            cohort = self._shards[start : start + self._sites_per_pass]
+            for reply in self._site.respond(round_index, request, cohort):
+                self._traffic.up += sizes(reply)
+                total.add(reply)
+        return total.result()

@@ -1,0 +1,1 @@
+"""The prompted ViT, the heads on it, and label-text embeddings."""

@@ -1,0 +1,93 @@
+"""A frozen transformer block whose prompts act as keys and values only.
+
+A prompt's output is dropped at the next block, so it needs no query, attention row or MLP, and
+its key and value are the same for every image.
+
+Shapes: B images, T tokens, L prompts, S sets of prompts, D width, H heads, E = D / H.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tppr.models.pretrained import Affine, BlockWeights
+
+
+class PromptedBlock(nn.Module):
+    """All that is constant is folded into four matrices, stored as (in, out)."""
+
+    qkv_weight: Tensor
+    query_bias: Tensor
+    output_weight: Tensor
+    output_bias: Tensor
+    expand_weight: Tensor
+    expand_bias: Tensor
+    contract_weight: Tensor
+    contract_bias: Tensor
+
+    def __init__(self, weights: BlockWeights, heads: int, norm_eps: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm_eps = norm_eps
+        self.width = len(weights.query.bias)
+        query, key, value = (
+            _after_norm(layer, weights.attention_norm)
+            for layer in (weights.query, weights.key, weights.value)
+        )
+        expand = _after_norm(weights.expand, weights.mlp_norm)
+        folded = {
+            "qkv_weight": torch.cat([query.weight, key.weight, value.weight]).T,
+            # The key bias shifts a whole attention row, which the softmax ignores.
+            "query_bias": query.bias,
+            "output_weight": weights.output.weight.T,
+            # An attention row sums to one, so the value bias passes straight through.
+            "output_bias": weights.output.bias + weights.output.weight @ value.bias,
+            "expand_weight": expand.weight.T,
+            "expand_bias": expand.bias,
+            "contract_weight": weights.contract.weight.T,
+            "contract_bias": weights.contract.bias,
+        }
+        for name, tensor in folded.items():
+            self.register_buffer(name, tensor.clone(memory_format=torch.contiguous_format))
+
+    def forward(
+        self, tokens_BTD: Tensor, prompts_SLD: Tensor, counts: Sequence[int], class_only: bool
+    ) -> Tensor:
+        """Set s of the prompts serves the next `counts[s]` images.
+
+        With `class_only`, only the class token is carried on: the result is (B, 1, D).
+        """
+        normed_BTD = self._norm(tokens_BTD)
+        query_weight, kv_weight = self.qkv_weight.split([self.width, 2 * self.width], dim=1)
+        if class_only:
+            tokens_BTD = tokens_BTD[:, :1]
+            query = normed_BTD[:, :1] @ query_weight
+            key, value = (normed_BTD @ kv_weight).chunk(2, dim=-1)
+        else:
+            query, key, value = (normed_BTD @ self.qkv_weight).chunk(3, dim=-1)
+        prompt_kv = self._norm(prompts_SLD) @ kv_weight
+        prompt_key, prompt_value = torch.cat(
+            [own.expand(count, -1, -1) for own, count in zip(prompt_kv, counts, strict=True)]
+        ).chunk(2, dim=-1)
+        attended = F.scaled_dot_product_attention(
+            self._split_heads(query + self.query_bias),
+            self._split_heads(torch.cat([key, prompt_key], dim=1)),
+            self._split_heads(torch.cat([value, prompt_value], dim=1)),
+        )
+        attended_BTD = attended.transpose(1, 2).flatten(2)
+        tokens_BTD = tokens_BTD + F.linear(attended_BTD, self.output_weight.T, self.output_bias)
+        hidden = F.gelu(F.linear(self._norm(tokens_BTD), self.expand_weight.T, self.expand_bias))
+        return tokens_BTD + F.linear(hidden, self.contract_weight.T, self.contract_bias)
+
+    def _norm(self, tokens: Tensor) -> Tensor:
+        return F.layer_norm(tokens, (self.width,), eps=self.norm_eps)
+
+    def _split_heads(self, tokens_BTD: Tensor) -> Tensor:
+        return tokens_BTD.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+
+def _after_norm(layer: Affine, norm: Affine) -> Affine:
+    """Fold a LayerNorm's gain and bias into the linear layer that follows it."""
+    return Affine(layer.weight * norm.weight, layer.bias + layer.weight @ norm.bias)

@@ -1,0 +1,126 @@
+"""A frozen ViT with deep prompts (Jia et al., "Visual Prompt Tuning", ECCV 2022).
+
+Shapes: B images, T tokens, U blocks, L prompts, S sets of prompts, D width.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tppr.data.transforms import resize, to_float
+from tppr.errors import TpprError
+from tppr.models.block import PromptedBlock
+from tppr.models.pretrained import Pretrained
+
+# Tokens in one pass without gradients: enough for full-speed products, few enough for the cache.
+_TOKENS_PER_PASS = {"cpu": 1100, "cuda": 65536, "mps": 8192}
+
+
+class PromptedViT(nn.Module):
+    """Maps images and prompts to the final class token. It has no parameter of its own."""
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+    patch_weight: Tensor
+    patch_offsets: Tensor
+    class_token: Tensor
+    final_gain: Tensor
+    final_bias: Tensor
+
+    def __init__(self, pretrained: Pretrained, image_size: int) -> None:
+        super().__init__()
+        self.name = pretrained.name
+        self.sha256 = pretrained.sha256
+        self.image_size = image_size
+        self.width, _, self.patch_size, _ = pretrained.patches.weight.shape
+        self.depth = len(pretrained.blocks)
+        self.norm_eps = pretrained.norm_eps
+        self.grid, remainder = divmod(image_size, self.patch_size)
+        if remainder:
+            below = max(self.grid, 1) * self.patch_size
+            raise TpprError(
+                f"image_size must be a multiple of {self.patch_size}, the patch size of "
+                f"'{self.name}'; got {image_size}. Try {below} or {below + self.patch_size}."
+            )
+        self.blocks = nn.ModuleList(
+            PromptedBlock(block, pretrained.heads, self.norm_eps) for block in pretrained.blocks
+        )
+        positions = _fit_positions(pretrained.positions[1:], self.grid)
+        constants = {
+            "pixel_mean": torch.tensor(pretrained.pixel_mean).view(3, 1, 1),
+            "pixel_std": torch.tensor(pretrained.pixel_std).view(3, 1, 1),
+            "patch_weight": pretrained.patches.weight.flatten(1).T,
+            "patch_offsets": positions + pretrained.patches.bias,
+            "class_token": pretrained.class_token + pretrained.positions[0],
+            "final_gain": pretrained.final_norm.weight,
+            "final_bias": pretrained.final_norm.bias,
+        }
+        for name, tensor in constants.items():
+            self.register_buffer(name, tensor.clone(memory_format=torch.contiguous_format))
+
+    @property
+    def device(self) -> torch.device:
+        return self.class_token.device
+
+    @property
+    def images_per_pass(self) -> int:
+        return max(1, _TOKENS_PER_PASS[self.device.type] // (self.grid**2 + 1))
+
+    def prepare(self, images: Tensor) -> Tensor:
+        """Turn square images of any side, uint8 or in [0, 1], into the network's input."""
+        images = to_float(images.to(self.device, non_blocking=True))
+        return resize((images - self.pixel_mean) / self.pixel_std, self.image_size)
+
+    def forward(
+        self, inputs: Tensor, prompts: Tensor, counts: Sequence[int] | None = None
+    ) -> Tensor:
+        """Features (B, D) of prepared inputs under prompts (U, L, D); L may be 0.
+
+        Several sites share one pass by giving prompts (S, U, L, D) and how many of the inputs,
+        in order, belong to each.
+        """
+        if counts is None:
+            prompts, counts = prompts[None], [len(inputs)]
+        tokens_BTD = self._embed(inputs)
+        for index, prompts_SLD in enumerate(prompts.unbind(1)):
+            tokens_BTD = self.blocks[index](
+                tokens_BTD, prompts_SLD, counts, class_only=index == self.depth - 1
+            )
+        return F.layer_norm(
+            tokens_BTD[:, 0], (self.width,), self.final_gain, self.final_bias, self.norm_eps
+        )
+
+    @torch.no_grad()
+    def features(self, images: Tensor, prompts_ULD: Tensor) -> Tensor:
+        """Features of any number of stored images, without gradients."""
+        return torch.cat(
+            [self(self.prepare(part), prompts_ULD) for part in images.split(self.images_per_pass)]
+        )
+
+    @torch.no_grad()
+    def patch_tokens(self, images: Tensor, prompts_ULD: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yield a block's index and patch tokens (rows, D) that enter it, pass by pass."""
+        for part in images.split(self.images_per_pass):
+            tokens_BTD = self._embed(self.prepare(part))
+            for index, block in enumerate(self.blocks):
+                yield index, tokens_BTD[:, 1:].flatten(0, 1)
+                if index < self.depth - 1:
+                    tokens_BTD = block(tokens_BTD, prompts_ULD[None, index], [len(part)], False)
+
+    def _embed(self, inputs: Tensor) -> Tensor:
+        count, grid, patch = len(inputs), self.grid, self.patch_size
+        patches = inputs.reshape(count, 3, grid, patch, grid, patch).permute(0, 2, 4, 1, 3, 5)
+        tokens = patches.reshape(count, grid**2, -1) @ self.patch_weight + self.patch_offsets
+        return torch.cat([self.class_token.expand(count, 1, -1), tokens], dim=1)
+
+
+def _fit_positions(positions_TD: Tensor, grid: int) -> Tensor:
+    """Resample the patches' position embeddings to another grid, as transformers does."""
+    trained_grid = math.isqrt(len(positions_TD))
+    if trained_grid == grid:
+        return positions_TD
+    plane = positions_TD.T.reshape(1, -1, trained_grid, trained_grid)
+    return F.interpolate(plane, (grid, grid), mode="bicubic").flatten(2)[0].T

@@ -1,0 +1,58 @@
+"""Run parts of a batch side by side on the processor, one thread to a part.
+
+PyTorch spreads each operation over all threads, which then wait for each other hundreds of times
+a pass. Images are independent, so whole parts can run without any waiting.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Job = Callable[[Tensor, Tensor], Tensor]
+"""Maps one part's inputs, and a tensor that all parts share, to that part's rows of the result."""
+
+
+def run_in_parts(jobs: Sequence[Job], parts: Sequence[Tensor], shared: Tensor) -> Tensor:
+    """`torch.cat([job(part, shared) ...])`, with gradients for the parts and for `shared`."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (shared, *parts)):
+        return _InParts.apply(jobs, shared, *parts)
+    run = torch.no_grad()(lambda job, part: job(part, shared))
+    return torch.cat(list(_pool(torch.get_num_threads()).map(run, jobs, parts)))
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    def use_one_thread() -> None:
+        torch.get_num_threads()  # a thread's first call into torch resets its count
+        torch.set_num_threads(1)
+
+    return ThreadPoolExecutor(threads, "tppr", use_one_thread)
+
+
+class _InParts(torch.autograd.Function):
+    """Each part builds a graph of its own, so that the way back runs side by side too."""
+
+    @staticmethod
+    def forward(ctx: Any, jobs: Sequence[Job], shared: Tensor, *parts: Tensor) -> Tensor:
+        def run(job: Job, part: Tensor) -> tuple[Tensor, list[Tensor]]:
+            leaves = [t.detach().requires_grad_(t.requires_grad) for t in (part, shared)]
+            return job(*leaves), leaves
+
+        ctx.graphs = list(_pool(torch.get_num_threads()).map(run, jobs, parts))
+        return torch.cat([output for output, _ in ctx.graphs])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        outputs = [output for output, _ in ctx.graphs]
+        shares = gradients[0].split([len(output) for output in outputs])
+        list(_pool(torch.get_num_threads()).map(torch.autograd.backward, outputs, shares))
+        for_parts, for_shared = zip(
+            *([t.grad for t in leaves] for _, leaves in ctx.graphs), strict=True
+        )
+        del ctx.graphs
+        total = None if for_shared[0] is None else torch.stack(for_shared).sum(0)
+        return None, total, *for_parts

@@ -1,0 +1,70 @@
+"""Typed records of tensors: the form of every message and every stored state."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Self, get_type_hints
+
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+Notes = dict[str, float | list[int]]
+
+
+@dataclass(frozen=True)
+class Record:
+    """A dataclass whose fields are each a `Tensor`, a `Tensors` or another `Record`.
+
+    It flattens to named tensors, so it can be counted, summed, sent and stored without a pickle.
+    """
+
+    def to_tensors(self) -> Tensors:
+        flat = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, Tensor):
+                flat[field.name] = value
+            else:
+                inner = value.to_tensors() if isinstance(value, Record) else value
+                flat |= {f"{field.name}.{name}": tensor for name, tensor in inner.items()}
+        return flat
+
+    @classmethod
+    def from_tensors(cls, flat: Mapping[str, Tensor]) -> Self:
+        values: dict[str, object] = {}
+        for name, kind in get_type_hints(cls).items():
+            if kind is Tensor:
+                values[name] = flat[name]
+            else:
+                prefix = f"{name}."
+                # Sorted, so that a record read from a file iterates alike on every run.
+                keys = sorted(key for key in flat if key.startswith(prefix))
+                inner = {key.removeprefix(prefix): flat[key] for key in keys}
+                values[name] = inner if kind == Tensors else kind.from_tensors(inner)
+        return cls(**values)
+
+    def notes(self) -> Notes:
+        """Figures that a run should log about this briefing or sum of replies."""
+        return {}
+
+    def to(self, device: torch.device) -> Self:
+        return self.from_tensors({name: t.to(device) for name, t in self.to_tensors().items()})
+
+
+class Total:
+    """The running sum of replies, in float64 on the CPU. Memory does not grow with their number."""
+
+    def __init__(self) -> None:
+        self._sums: Tensors = {}
+        self._kind: type[Record] | None = None
+
+    def add(self, reply: Record) -> None:
+        self._kind = type(reply)
+        for name, tensor in reply.to_tensors().items():
+            addend = tensor.cpu().double()
+            self._sums[name] = self._sums[name] + addend if name in self._sums else addend
+
+    def result(self) -> Record:
+        if self._kind is None:
+            raise ValueError("no reply was added")
+        return self._kind.from_tensors(self._sums)

@@ -1,0 +1,60 @@
+"""A position in a task, on disk, with the caller's own account of the work so far."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from safetensors import SafetensorError, safe_open
+
+from tppr.errors import TpprError, first_line
+from tppr.federation.loop import Position
+from tppr.federation.roles import Server
+from tppr.records import Tensors
+from tppr.storage.documents import Document
+from tppr.storage.files import tensor_bytes, write_atomically
+
+Account = TypeVar("Account", bound=Document)
+
+
+class Checkpoint:
+    """The briefing can be large and is constant within a task, so it has a file of its own.
+
+    That file is replaced only while the state on disk lies between tasks and does not need it.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._state_file = folder / "state.safetensors"
+        self._briefing_file = folder / "briefing.safetensors"
+
+    def save(self, position: Position, account: Document) -> None:
+        self._state_file.parent.mkdir(exist_ok=True)
+        metadata = {"account": account.model_dump_json()}
+        if position.briefing is not None:
+            metadata["rounds_done"] = str(position.rounds_done)
+            if position.rounds_done == 0:
+                write_atomically(self._briefing_file, tensor_bytes(position.briefing.to_tensors()))
+        write_atomically(self._state_file, tensor_bytes(position.state.to_tensors(), metadata))
+
+    def load(self, server: Server, kind: type[Account]) -> tuple[Position, Account] | None:
+        if not self._state_file.exists():
+            return None
+        device = server.backbone.device
+        try:
+            tensors, metadata = _read(self._state_file)
+            account = kind.from_json(metadata["account"], self._state_file)
+            state = server.state_type.from_tensors(tensors).to(device)
+            if "rounds_done" not in metadata:
+                return Position(state), account
+            briefing = server.briefing_type.from_tensors(_read(self._briefing_file)[0]).to(device)
+            return Position(state, briefing, int(metadata["rounds_done"])), account
+        except (OSError, KeyError, SafetensorError) as error:
+            raise TpprError(
+                f"The checkpoint '{self._state_file.parent}' is damaged ({first_line(error)}). "
+                "Delete it to start from the beginning."
+            ) from error
+
+
+def _read(path: Path) -> tuple[Tensors, dict[str, str]]:
+    with safe_open(path, "pt") as file:
+        # Copies: the file will be replaced, and a product's rounding can depend on alignment.
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return tensors, file.metadata() or {}

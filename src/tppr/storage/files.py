@@ -1,0 +1,59 @@
+"""Files that are whole or absent, whenever the process is killed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import safetensors.torch
+from filelock import FileLock, Timeout
+
+from tppr.errors import TpprError
+from tppr.records import Tensors
+
+_PARTIAL = ".partial"
+_LOCK = ".lock"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(path.name + _PARTIAL)
+    try:
+        with partial.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise TpprError(f"Cannot write '{path}': {error.strerror}.") from error
+
+
+def tensor_bytes(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
+    # Copies, since safetensors refuses tensors that share memory.
+    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    return safetensors.torch.save(copies, metadata)
+
+
+def holds_anything(folder: Path) -> bool:
+    """Hidden files and the remains of an interrupted first write do not count."""
+    if folder.exists() and not folder.is_dir():
+        raise TpprError(f"'{folder}' is a file, but a folder is needed.")
+    children = folder.iterdir() if folder.exists() else []
+    return any(not file.name.startswith(".") and file.suffix != _PARTIAL for file in children)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Create `folder` and keep other processes out. The lock ends with the process."""
+    lock = FileLock(folder / _LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise TpprError(f"'{folder}' is in use by another tppr process.") from error
+    except OSError as error:
+        raise TpprError(f"Cannot write to '{folder}': {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()

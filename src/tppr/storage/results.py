@@ -1,0 +1,38 @@
+"""The content of `results.json`. Accuracies are in percent."""
+
+from pydantic import BaseModel, Field
+
+from tppr.storage.documents import Document
+
+
+class TaskResult(BaseModel):
+    classes: list[str]
+    site_images: list[list[int]]
+    """Training images by site, then by class of this task."""
+    log: dict[str, list[float | list[int]]] = Field(default_factory=dict)
+    """What the method reported, in order, such as "loss" for each round."""
+    accuracy: float = 0.0
+    """After this task, on the test images of all classes so far."""
+    accuracy_by_task: list[float] = Field(default_factory=list)
+
+
+class Results(Document):
+    method: str
+    final_accuracy: float
+    mean_accuracy: float
+    forgetting: float | None
+    accuracy_matrix: list[list[float]]
+    bytes_up: int
+    bytes_down: int
+    trainable_parameters: dict[str, int]
+    seconds: float
+    traffic: dict[str, dict[str, int]]
+    """Bytes "up" and "down", by what they carried."""
+    tasks: list[TaskResult]
+    confusion: list[tuple[int, int, int]]
+    """(true class, predicted class, test images) after the last task, in order of arrival."""
+    skipped_images: list[str]
+    weights_sha256: str
+    data_fingerprint: str
+    device: str
+    versions: dict[str, str]

@@ -1,0 +1,58 @@
+"""A run folder: `config.toml`, `checkpoint/`, and at the end `model/` and `results.json`."""
+
+from pathlib import Path
+
+import tomli_w
+
+from tppr.config import Config, RunSettings, flatten, read_file, resolve
+from tppr.errors import TpprError, name_some
+from tppr.storage.checkpoint import Checkpoint
+from tppr.storage.files import holds_anything, write_atomically
+from tppr.storage.results import Results
+
+# These change the result by rounding at most, so a run may go on with other values.
+_FREE_TO_CHANGE = {"device"}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.toml"
+        self.model = path / "model"
+        self.checkpoint = Checkpoint(path / "checkpoint")
+        self._results_file = path / "results.json"
+
+    def check_fits(self, config: Config[RunSettings]) -> None:
+        """Refuse a folder that holds anything but a run with these settings."""
+        if not holds_anything(self.path):
+            return
+        if not self.config_file.is_file():
+            raise TpprError(
+                f"'{self.path}' is not empty and is no run folder. Choose another --out."
+            )
+        old = flatten(resolve(RunSettings, read_file(self.config_file), flags={}).as_table())
+        new = flatten(config.as_table())
+        keys = ["method"] if old["method"] != new["method"] else sorted(old.keys() | new.keys())
+        changes = [
+            f"{key} is {old.get(key, 'unset')} there and {new.get(key, 'unset')} here"
+            for key in keys
+            if old.get(key) != new.get(key) and key not in _FREE_TO_CHANGE
+        ]
+        if changes:
+            raise TpprError(
+                f"'{self.path}' holds a run with other settings: {name_some(changes, 5)} "
+                "Choose another --out."
+            )
+
+    def write_config(self, config: Config[RunSettings]) -> None:
+        if not self.config_file.exists():
+            write_atomically(self.config_file, tomli_w.dumps(config.as_table()).encode())
+
+    def read_results(self) -> Results | None:
+        """None until the run has finished."""
+        if not self._results_file.exists():
+            return None
+        return Results.from_json(self._results_file.read_bytes(), self._results_file)
+
+    def write_results(self, results: Results) -> None:
+        write_atomically(self._results_file, results.to_json())

@@ -1,0 +1,1 @@
+"""Data-free synthesis: images made from a model alone."""

@@ -1,0 +1,131 @@
+"""Tiny real models and image sets, made on the spot so that the tests need no download."""
+
+import os
+import string
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+import transformers
+from helpers import COLOURS, write_classes
+from hypothesis import settings
+
+from tppr.cli import main
+from tppr.models.pretrained import read_pretrained
+from tppr.models.vit import PromptedViT
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+torch.set_num_threads(1)
+settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+
+
+def save_randomised(model, folder):
+    """Fresh models have zero biases and unit gains, which would hide a wrong folding of them."""
+    stream = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=stream)
+            is_gain = "lambda" in name or ("norm" in name.lower() and name.endswith("weight"))
+            parameter.copy_(0.15 * noise + is_gain)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tmp_path_factory):
+    config = transformers.Dinov2Config(**SHAPE, patch_size=4, image_size=16)
+    return save_randomised(transformers.Dinov2Model(config), tmp_path_factory.mktemp("dinov2"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vit(tmp_path_factory):
+    config = transformers.ViTConfig(**SHAPE, intermediate_size=48, patch_size=4, image_size=16)
+    model = transformers.ViTForImageClassification(config)
+    return save_randomised(model, tmp_path_factory.mktemp("vit"))
+
+
+@pytest.fixture(scope="session")
+def letter_tokenizer():
+    letters = string.ascii_lowercase + string.digits
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{c}" for c in letters)]
+    return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+
+
+@pytest.fixture(scope="session")
+def tiny_text_encoder(tmp_path_factory, letter_tokenizer):
+    folder = tmp_path_factory.mktemp("text")
+    letter_tokenizer.save_pretrained(folder)
+    config = transformers.BertConfig(**SHAPE, intermediate_size=16, vocab_size=80)
+    return save_randomised(transformers.BertModel(config), folder)
+
+
+@pytest.fixture(scope="session")
+def backbone(tiny_dinov2):
+    return PromptedViT(read_pretrained(tiny_dinov2), 8)
+
+
+@pytest.fixture(scope="session")
+def colour_folder(tmp_path_factory):
+    return write_classes(tmp_path_factory.mktemp("colours"), dict.fromkeys(COLOURS, 15))
+
+
+@pytest.fixture(scope="session")
+def tiny_settings(tiny_dinov2, tiny_text_encoder, colour_folder):
+    """A whole run in about a second."""
+    return {
+        "data": str(colour_folder),
+        "backbone": tiny_dinov2,
+        "image_size": 8,
+        "device": "cpu",
+        "tasks": 3,
+        "clients": 3,
+        "rounds": 3,
+        "model.prompts": 2,
+        "model.probe_images": 64,
+        "train.batch": 4,
+        "train.augment.crop_padding": 1,
+        "text.encoder": tiny_text_encoder,
+        "lander.replay_batch": 4,
+        "synthesis.side": 8,
+        "synthesis.channels": 4,
+        "synthesis.batch": 8,
+        "synthesis.rounds": 2,
+        "synthesis.steps": 3,
+        "synthesis.adversarial_after": 1,
+        "synthesis.student_steps": 2,
+        "synthesis.augment.crop_padding": 1,
+        "tppr.first_block": 1,
+    }
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real image sets are not beside this checkout, in ../shared/data")
+    return folder
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def tppr_command(capsys, monkeypatch):
+    """Run the command line in this process."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["tppr", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return Outcome(ending.value.code, *capsys.readouterr())
+
+    return call

@@ -1,0 +1,92 @@
+import io
+from functools import partial
+
+import numpy as np
+import torch
+from PIL import Image
+
+from tppr.config import RunSettings, resolve
+from tppr.data.dataset import load_dataset, select
+from tppr.data.sources import open_source
+from tppr.federation.loop import Position, learn_task
+from tppr.federation.roles import Common
+from tppr.federation.transport import InProcessTransport, Traffic
+from tppr.methods import find_method
+from tppr.scenario import Scenario
+
+COLOURS = {
+    "red": (220, 30, 30),
+    "green": (30, 200, 40),
+    "blue": (30, 40, 220),
+    "yellow": (230, 220, 30),
+    "white": (235, 235, 235),
+    "black": (20, 20, 20),
+}
+
+
+def stream(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def encode(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def noisy(colour, seed, side=8):
+    noise = np.random.default_rng([*colour, seed]).normal(0, 12, (side, side, 3))
+    return Image.fromarray((noise + colour).clip(0, 255).astype(np.uint8))
+
+
+def write_classes(folder, counts, first=0):
+    """`counts` maps a class folder to its number of images; a known colour's name sets theirs."""
+    for name, count in counts.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        colour = COLOURS.get(name.split("/")[-1].strip().lower(), (120, 120, 120))
+        for index in range(first, first + count):
+            noisy(colour, index).save(folder / name / f"{index:03}.png")
+    return folder
+
+
+def same_tensors(one, other):
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+
+def files_of(folder):
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {file.relative_to(folder): file.read_bytes() for file in files if file.name != ".lock"}
+
+
+class Federation:
+    """A method's two halves on a scenario, with every position kept for inspection."""
+
+    def __init__(self, backbone, settings, **changes):
+        self.config = resolve(RunSettings, settings | changes, flags={})
+        general, method = self.config.general, find_method(self.config.general.method)
+        with open_source(general.data) as catalogue:
+            dataset = load_dataset(select(catalogue, general, general.seed), general.image_size)
+        self.scenario = Scenario(dataset, general)
+        self.tasks = self.scenario.tasks
+        common = Common(backbone, general.seed)
+        self.server = method.server(self.config.method, common)
+        self.make_site = partial(method.site, self.config.method, common)
+        self.traffic = Traffic()
+
+    def shards(self, task):
+        return self.scenario.shards(task, self.server.backbone.device)
+
+    def learn(self, sites_per_pass=1):
+        """Return each task's positions: opened, after every round, closed."""
+        history, position = [], Position(self.server.initial_state())
+        for task in self.tasks:
+            shards = self.shards(task)
+            transport = InProcessTransport(
+                self.make_site, task, shards, self.traffic, sites_per_pass
+            )
+            history.append(list(learn_task(self.server, transport, task, position)))
+            position = history[-1][-1]
+        return history
+
+    def classifier(self, sites_per_pass=1):
+        return self.server.classifier(self.learn(sites_per_pass)[-1][-1].state)

@@ -1,0 +1,92 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+from helpers import Federation, same_tensors
+from torch import Tensor
+from torch.testing import assert_close
+
+from tppr.federation.averaging import Train, Update
+from tppr.federation.loop import learn_task
+from tppr.federation.transport import InProcessTransport, Traffic
+from tppr.methods import all_methods
+from tppr.records import Record, Tensors, Total
+
+
+@dataclass(frozen=True)
+class Nested(Record):
+    one: Tensor
+    none: Tensors
+    inner: Train
+
+
+def test_a_record_survives_flattening():
+    record = Nested(torch.ones(2), {}, Train({"a.b": torch.zeros(1)}))
+    assert set(record.to_tensors()) == {"one", "inner.weights.a.b"}
+    assert Nested.from_tensors(record.to_tensors()) == record
+
+
+def test_updates_average_by_their_shares():
+    start, total = {"w": torch.tensor([1.0])}, Total()
+    total.add(Update.of(start, {"w": torch.tensor([2.0])}, torch.tensor(8.0), share=1))
+    total.add(Update.of(start, {"w": torch.tensor([6.0])}, torch.tensor(4.0), share=3))
+    assert total.result().applied_to(start)["w"].item() == 5
+    assert total.result().notes() == {"loss": 5}
+
+
+def test_one_site_s_round_is_plain_local_training(backbone, tiny_settings):
+    federation = Federation(backbone, tiny_settings, method="finetune", clients=1, tasks=1)
+    opened, after_one_round = federation.learn()[0][:2]
+    task = federation.tasks[0]
+    site = federation.make_site(task, opened.briefing)
+    weights = {name: t.clone().requires_grad_() for name, t in opened.state.weights.items()}
+    train = federation.config.method.train
+    optimizers = [
+        torch.optim.Adam([weights["prompts"]], train.prompt_lr),
+        torch.optim.SGD([weights["head"]], train.head_lr),
+    ]
+    for batch in site.batches(federation.shards(task)[0], 0):
+        site.loss(weights, backbone(batch.inputs, weights["prompts"]), batch).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(after_one_round.state.weights, weights)
+
+
+def test_traffic_is_the_size_of_what_crossed(backbone, tiny_settings):
+    federation = Federation(backbone, tiny_settings, method="lander", tasks=2, beta="iid")
+    federation.learn()
+    sites, rounds, prompts, text_map = 3, 3, 3 * 2 * 32, 32 * 33
+    weights = sum(4 * (prompts + text_map + classes * 32) for classes in (3, 6))
+    assert federation.traffic.down["weights"] == sites * rounds * weights
+    assert federation.traffic.up.total() == sites * rounds * (weights + 2 * 8)
+    assert federation.traffic.down["pool"] == sites * 16 * 3 * 8 * 8
+
+
+@pytest.mark.parametrize("method", all_methods())
+class TestEveryMethod:
+    def test_sites_in_one_pass_equal_sites_in_turn(self, backbone, tiny_settings, method):
+        federation = Federation(backbone, tiny_settings, method=method, tasks=2)
+        for task, (opened, *_) in zip(federation.tasks, federation.learn(), strict=True):
+            site, shards = federation.make_site(task, opened.briefing), federation.shards(task)
+            request = federation.server.request(opened.state, task, 0)
+            together = [reply.to_tensors() for reply in site.respond(0, request, shards)]
+            # In reverse, which also shows that no site's reply depends on another's.
+            in_turn = [next(iter(site.respond(0, request, [shard]))) for shard in shards[::-1]]
+            assert_close(together, [r.to_tensors() for r in in_turn[::-1]], atol=1e-4, rtol=1e-3)
+
+    def test_a_task_resumes_exactly_from_every_position(self, backbone, tiny_settings, method):
+        federation = Federation(backbone, tiny_settings, method=method, tasks=2)
+        first, (*positions, closed) = federation.learn()
+        task = federation.tasks[1]
+        for start in [first[-1], *positions]:
+            transport = InProcessTransport(
+                federation.make_site, task, federation.shards(task), Traffic()
+            )
+            *_, again = learn_task(federation.server, transport, task, start)
+            assert same_tensors(again.state.to_tensors(), closed.state.to_tensors())
+
+    def test_a_hundred_sites_mostly_empty(self, backbone, tiny_settings, method):
+        federation = Federation(backbone, tiny_settings, method=method, clients=100, beta=0.01)
+        assert sum(len(shard.data) > 1 for shard in federation.shards(federation.tasks[0])) < 20
+        assert all(t.isfinite().all() for t in federation.classifier().to_tensors().values())

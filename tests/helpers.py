@@ -76,17 +76,15 @@ class Federation:
     def shards(self, task):
         return self.scenario.shards(task, self.server.backbone.device)
 
-    def learn(self, sites_per_pass=1):
+    def learn(self):
         """Return each task's positions: opened, after every round, closed."""
         history, position = [], Position(self.server.initial_state())
         for task in self.tasks:
             shards = self.shards(task)
-            transport = InProcessTransport(
-                self.make_site, task, shards, self.traffic, sites_per_pass
-            )
+            transport = InProcessTransport(self.make_site, task, shards, self.traffic)
             history.append(list(learn_task(self.server, transport, task, position)))
             position = history[-1][-1]
         return history
 
-    def classifier(self, sites_per_pass=1):
-        return self.server.classifier(self.learn(sites_per_pass)[-1][-1].state)
+    def classifier(self):
+        return self.server.classifier(self.learn()[-1][-1].state)

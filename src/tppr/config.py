@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
 from tppr.data.dataset import DataSettings
 from tppr.data.formats import digits
-from tppr.devices import DeviceName
+from tppr.devices import DeviceName, Precision
 from tppr.errors import TpprError
 from tppr.methods import all_methods, find_method
 from tppr.settings import Section
@@ -34,17 +34,19 @@ class Setup(Section):
     """What every federation needs, simulated or not."""
 
     method: Annotated[str, AnyCase] = "tppr"
-    backbone: str = Field("facebook/dinov2-small", min_length=1)
+    backbone: str = Field(default="facebook/dinov2-small", min_length=1)
     """A ViT or DINOv2 model, by hub name or folder."""
-    image_size: int = Field(224, ge=1, le=1024)
+    image_size: int = Field(default=224, ge=1, le=1024)
     """Side of the backbone's input in pixels: a multiple of its patch size."""
-    seed: int = Field(2023, ge=0, lt=2**32)
+    seed: int = Field(default=2023, ge=0, lt=2**32)
     device: Annotated[DeviceName, AnyCase] = "auto"
+    precision: Annotated[Precision, AnyCase] = "auto"
+    """Of the backbone's matrix products. "auto" is bf16 on a GPU that has it, else fp32."""
 
 
 class RunSettings(Setup, DataSettings):
-    tasks: int = Field(5, ge=1)
-    clients: int = Field(5, ge=1, le=100_000)
+    tasks: int = Field(default=5, ge=1)
+    clients: int = Field(default=5, ge=1, le=100_000)
     beta: float | Literal["iid"] = 0.5
     """Dirichlet concentration of the label skew between clients (smaller is more), or "iid"."""
 

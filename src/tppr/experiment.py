@@ -23,8 +23,7 @@ from tppr.federation.loop import Position, learn_task
 from tppr.federation.roles import Common, Server, Shard, Task
 from tppr.federation.transport import InProcessTransport, Traffic
 from tppr.methods import find_method
-from tppr.models.pretrained import read_pretrained
-from tppr.models.vit import PromptedViT
+from tppr.models.vit import load_backbone
 from tppr.progress import Listener, Meter
 from tppr.records import Record
 from tppr.reporting import metrics
@@ -66,7 +65,7 @@ def run(
     with open_source(general.data) as catalogue:
         chosen = select(catalogue, general, general.seed)
         task_sizes(len(chosen.class_names), general.tasks)  # fails before the slow steps do
-        backbone = PromptedViT(read_pretrained(general.backbone), general.image_size).to(device)
+        backbone = load_backbone(general.backbone, general.image_size, device, general.precision)
         server = find_method(general.method).server(resolved.method, Common(backbone, general.seed))
         logger.info("Reading %d training and %d test images.", len(chosen.train), len(chosen.test))
         dataset = load_dataset(chosen, general.image_size)

@@ -21,13 +21,13 @@ logger = logging.getLogger(__name__)
 class DataSettings(Section):
     data: str = Field(min_length=1)
     """A folder, an archive, a Hugging Face data set's name, or "digits"."""
-    classes: int | None = Field(None, ge=1)
+    classes: int | None = Field(default=None, ge=1)
     """Keep the source's first so many labels."""
-    train_per_class: int | None = Field(None, ge=1)
+    train_per_class: int | None = Field(default=None, ge=1)
     """Keep the first so many training images of each class."""
-    test_per_class: int | None = Field(None, ge=1)
+    test_per_class: int | None = Field(default=None, ge=1)
     """Keep the first so many test images of each class."""
-    held_out: float = Field(0.2, gt=0, lt=1)
+    held_out: float = Field(default=0.2, gt=0, lt=1)
     """Share of each class set aside where a test or validation split has to be cut."""
     evaluate_on: Literal["test", "validation"] = "test"
     """"validation" scores on a split cut from the training images: use it to tune."""

@@ -10,15 +10,16 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from tppr.devices import upload
 from tppr.settings import Section
 
 
 class Augmentation(Section):
-    crop_padding: int = Field(4, ge=0, le=64)
+    crop_padding: int = Field(default=4, ge=0, le=64)
     """Largest shift of a random crop, in pixels of the stored image; 0 turns cropping off."""
     flip: bool = True
     """Mirror half of the images. Turn it off where left and right differ, as in writing."""
-    brightness: float = Field(0.0, ge=0, le=1)
+    brightness: float = Field(default=0.0, ge=0, le=1)
     """Brightness is scaled by a factor within 1 ± this."""
 
 
@@ -56,7 +57,7 @@ def augment(images: Tensor, settings: Augmentation, stream: torch.Generator) -> 
     if settings.flip:
         columns = torch.where(coin < 0.5, columns.flip(1), columns)
     rows, columns, brightness = (
-        draw.to(images.device, non_blocking=True) for draw in (rows, columns, brightness)
+        upload(draw, images.device) for draw in (rows, columns, brightness)
     )
     pixels = rows[:, :, None] * (side + 2 * padding) + columns[:, None, :]
     padded = F.pad(images, [padding] * 4).flatten(2)

@@ -112,8 +112,8 @@ class Site(ABC):
     def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterable[Record]:
         """One reply for each shard, made from that shard alone.
 
-        A real site has one shard. A simulation passes several so that they can share passes
-        through the backbone.
+        A real site has one shard. A simulation passes all, so that they can share passes through
+        the backbone; yield the replies as they are ready, so that memory stays flat.
         """
 
 

@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from tppr.data.transforms import Augmentation, augment
+from tppr.devices import upload
 from tppr.federation.averaging import Update
 from tppr.federation.roles import Shard, Site
 from tppr.models.prompted import HEAD, PROMPTS
@@ -26,17 +27,17 @@ _ABSENT_COUNT = 0.01
 
 
 class TrainSettings(Section):
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(default=1, ge=1)
     """Passes over a site's images in a round."""
-    batch: int = Field(16, ge=1, le=4096)
+    batch: int = Field(default=16, ge=1, le=4096)
     """Most real images in a step."""
     prompt_optimizer: Optimizer = "adam"
-    prompt_lr: float = Field(0.003, ge=0)
-    later_prompt_scale: float = Field(1.0, ge=0)
+    prompt_lr: float = Field(default=0.003, ge=0)
+    later_prompt_scale: float = Field(default=1.0, ge=0)
     """Multiplies `prompt_lr` from the second task on."""
     head_optimizer: Optimizer = "sgd"
-    head_lr: float = Field(0.01, ge=0)
-    momentum: float = Field(0.0, ge=0, lt=1)
+    head_lr: float = Field(default=0.01, ge=0)
+    momentum: float = Field(default=0.0, ge=0, lt=1)
     """For SGD."""
     schedule: Literal["constant", "cosine"] = "constant"
     """Of all learning rates over a task's rounds."""
@@ -91,18 +92,24 @@ class TrainingSite(Site):
         train: TrainSettings = self.settings.train
         stream = torch_stream(self.seed, "train", self.task.index, round_index, shard.site)
         data, device = shard.data, self.backbone.device
-        counts = torch.bincount(data.labels, minlength=self.task.classes) + _ABSENT_COUNT
+        counts = torch.full((self.task.classes,), _ABSENT_COUNT, device=device)
+        counts.index_add_(0, data.labels, torch.ones(len(data), device=device))
         log_prior = (counts / len(data)).log() * train.correct_skew
         for _ in range(train.epochs):
-            order = torch.randperm(len(data), generator=stream).to(device)
+            order = upload(torch.randperm(len(data), generator=stream), device)
             # Even batches: a last one of a single image would take as large a step as the rest.
             for rows in order.tensor_split(math.ceil(len(data) / train.batch)):
                 inputs = self.backbone.prepare(augment(data.images[rows], train.augment, stream))
                 yield Batch(inputs, data.labels[rows], log_prior, shard.site, rows)
 
     def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
+        # Twice the batch leaves room for replayed images.
+        together = max(1, self.backbone.images_per_pass // (2 * self.settings.train.batch))
+        for first in range(0, len(shards), together):
+            yield from self._train(request.weights, shards[first : first + together], round_index)
+
+    def _train(self, start: Tensors, shards: Sequence[Shard], round_index: int) -> Iterator[Update]:
         """Train the shards' sites in lockstep, with one backbone pass for all of them a step."""
-        start: Tensors = request.weights
         models = [{name: t.clone().requires_grad_() for name, t in start.items()} for _ in shards]
         optimizers = self._fresh_optimizers(models, round_index)
         losses: list[list[Tensor]] = [[] for _ in shards]
@@ -143,7 +150,8 @@ class TrainingSite(Site):
             groups[kind].append({"params": [model[name] for model in models], "lr": decay * rate})
         optimizers: list[torch.optim.Optimizer] = []
         if groups["adam"]:
-            optimizers.append(torch.optim.Adam(groups["adam"], fused=True))
+            fused = self.backbone.device.type in ("cpu", "cuda")
+            optimizers.append(torch.optim.Adam(groups["adam"], fused=fused))
         if groups["sgd"]:
             optimizers.append(torch.optim.SGD(groups["sgd"], momentum=train.momentum))
         return optimizers

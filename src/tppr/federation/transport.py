@@ -42,13 +42,11 @@ class InProcessTransport:
         task: Task,
         shards: Sequence[Shard],
         traffic: Traffic,
-        sites_per_pass: int = 1,
     ) -> None:
         self._make_site = make_site
         self._task = task
         self._shards = [shard for shard in shards if len(shard.data)]
         self._traffic = traffic
-        self._sites_per_pass = sites_per_pass
         self._site: Site | None = None
 
     def exchange(self, briefing: Record, round_index: int, request: Record) -> Record:
@@ -58,9 +56,7 @@ class InProcessTransport:
             self._traffic.down += sizes(briefing, len(self._shards))
         self._traffic.down += sizes(request, len(self._shards))
         total = Total()
-        for start in range(0, len(self._shards), self._sites_per_pass):
-            cohort = self._shards[start : start + self._sites_per_pass]
-            for reply in self._site.respond(round_index, request, cohort):
-                self._traffic.up += sizes(reply)
-                total.add(reply)
+        for reply in self._site.respond(round_index, request, self._shards):
+            self._traffic.up += sizes(reply)
+            total.add(reply)
         return total.result()

@@ -32,7 +32,7 @@ from tppr.settings import Section
 
 
 class FinetuneSettings(Section):
-    rounds: int = Field(6, ge=1)
+    rounds: int = Field(default=6, ge=1)
     """Rounds in each task."""
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()

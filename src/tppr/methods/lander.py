@@ -17,6 +17,7 @@ from pydantic import Field
 from torch import Tensor
 
 from tppr.data.transforms import augment, to_uint8
+from tppr.devices import upload
 from tppr.federation.roles import Common, Method, Shard, Task
 from tppr.federation.training import Batch, Optimizer
 from tppr.methods.finetune import (
@@ -41,21 +42,21 @@ _TEMPERATURE = 2.0
 
 
 class LanderOptions(Section):
-    current_weight: float = Field(0.2, gt=0)
+    current_weight: float = Field(default=0.2, gt=0)
     """α_cur: of the loss on real images."""
-    previous_weight: float = Field(0.4, ge=0)
+    previous_weight: float = Field(default=0.4, ge=0)
     """α_pre: of the distillation on the pool."""
-    bounding_weight: float = Field(5.0, ge=0)
+    bounding_weight: float = Field(default=5.0, ge=0)
     """λ_ltc: of the pull towards the label's text embedding."""
-    radius: float = Field(0.015, ge=0)
+    radius: float = Field(default=0.015, ge=0)
     """r: the mean squared distance from the embedding within which that pull stops."""
-    feature_weight: float = Field(0.0, ge=0)
+    feature_weight: float = Field(default=0.0, ge=0)
     """Of the squared distance to the teacher's unit features on the pool. LANDER has none."""
-    map_lr: float = Field(0.001, ge=0)
+    map_lr: float = Field(default=0.001, ge=0)
     """For the map from features to text space, which uses the prompts' kind of optimiser."""
-    replay_batch: int = Field(8, ge=1, le=4096)
+    replay_batch: int = Field(default=8, ge=1, le=4096)
     """Pool images in a step."""
-    pool_views: int = Field(1, ge=1, le=64)
+    pool_views: int = Field(default=1, ge=1, le=64)
     """Stored views of each pool image: itself, then augmented ones. The teacher sees each once."""
 
 
@@ -178,7 +179,7 @@ class LanderSite(FinetuneSite):
             yield from super().batches(shard, round_index)
             return
         stream = torch_stream(self.seed, "replay", self.task.index, round_index, shard.site)
-        order = torch.randperm(len(self.pool), generator=stream).to(self.backbone.device)
+        order = upload(torch.randperm(len(self.pool), generator=stream), self.backbone.device)
         size = self.settings.lander.replay_batch
         for step, batch in enumerate(super().batches(shard, round_index)):
             places = torch.arange(step * size, (step + 1) * size, device=order.device)

@@ -34,22 +34,22 @@ MIX_LOGITS = "mix_logits"
 class TpprOptions(Section):
     projection: bool = True
     """Keep prompt steps out of the directions that old classes use (eq. 3–6)."""
-    first_block: int = Field(6, ge=0)
+    first_block: int = Field(default=6, ge=0)
     """u_s: the first projected block, counted from 0; this many blocks train freely."""
     rank_rule: RankRule = "energy"
-    energy: float = Field(0.95, ge=0, le=1)
+    energy: float = Field(default=0.95, ge=0, le=1)
     """Share of the pool's token energy that the "energy" rule protects. 0 protects nothing."""
     unit_rows: bool = False
     """Scale tokens and prompts to length 1 first, so that a few huge tokens do not dominate."""
     intra_replay: bool = True
     """Blend each round's average with the last round's prompts (eq. 7)."""
-    alpha: float = Field(0.5, gt=0, le=1)
+    alpha: float = Field(default=0.5, gt=0, le=1)
     """The new average's share in that blend."""
     inter_replay: Literal["fixed", "learned", "attention", "off"] = "fixed"
     """How the previous task's prompts take part (eq. 8–10): mixed in, or read alongside."""
-    mix: float = Field(0.5, gt=0, le=1)
+    mix: float = Field(default=0.5, gt=0, le=1)
     """λ: the trained prompts' share in the mix, and where a learned λ starts in each task."""
-    mix_lr: float = Field(0.05, ge=0)
+    mix_lr: float = Field(default=0.05, ge=0)
     """For the logits of a learned λ."""
 
 

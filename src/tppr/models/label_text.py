@@ -19,9 +19,9 @@ _MEANINGLESS = re.compile(r"(?:class|label|[a-z])?[\W\d_]*", re.IGNORECASE)
 
 
 class TextSettings(Section):
-    encoder: str = Field("sentence-transformers/all-MiniLM-L6-v2", min_length=1)
+    encoder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)
     """A sentence encoder or a CLIP model, by hub name or folder."""
-    template: str = Field("a image of {name}", pattern=r"\{name\}")
+    template: str = Field(default="a image of {name}", pattern=r"\{name\}")
     """The wording of LANDER's authors, grammar included."""
     use_names: bool = True
     """If false, every class is described by its index. A name that is just a code always is."""

@@ -24,15 +24,15 @@ _ROW_LENGTH = 0.4
 
 
 class ModelSettings(Section):
-    prompts: int = Field(10, ge=1, le=256)
+    prompts: int = Field(default=10, ge=1, le=256)
     """Prompts in each block."""
-    logit_scale: float = Field(16.0, gt=0)
+    logit_scale: float = Field(default=16.0, gt=0)
     """A logit is this times the cosine between a whitened feature and a class's row."""
-    background: float = Field(0.4, ge=-1, le=1)
+    background: float = Field(default=0.4, ge=-1, le=1)
     """The cosine that a class must beat in training, whatever its task. -1 turns this off."""
-    probe_images: int = Field(1024, ge=1, le=65536)
+    probe_images: int = Field(default=1024, ge=1, le=65536)
     """Procedural images from which the server estimates the whitening."""
-    whitening_floor: float = Field(0.2, gt=0)
+    whitening_floor: float = Field(default=0.2, gt=0)
     """Added to every eigenvalue, as a share of their mean. A large value turns whitening off."""
 
 

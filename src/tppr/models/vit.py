@@ -4,19 +4,28 @@ Shapes: B images, T tokens, U blocks, L prompts, S sets of prompts, D width.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tppr.data.transforms import resize, to_float
+from tppr.devices import Precision, pick_dtype, upload
 from tppr.errors import TpprError
 from tppr.models.block import PromptedBlock
-from tppr.models.pretrained import Pretrained
+from tppr.models.pretrained import Pretrained, read_pretrained
+from tppr.models.workers import run_in_parts
 
-# Tokens in one pass without gradients: enough for full-speed products, few enough for the cache.
-_TOKENS_PER_PASS = {"cpu": 1100, "cuda": 65536, "mps": 8192}
+# Tokens for one thread at a time: enough for full-speed products, few enough for its cache.
+_MOST_TOKENS_PER_THREAD = 1100
+_FEWEST_TOKENS_PER_THREAD = 128
+# Keeps a GPU busy, and with gradients takes about 5 GB on ViT-B in bf16.
+_TOKENS_PER_GPU_PASS = 16384
 
 
 class PromptedViT(nn.Module):
@@ -30,8 +39,12 @@ class PromptedViT(nn.Module):
     final_gain: Tensor
     final_bias: Tensor
 
-    def __init__(self, pretrained: Pretrained, image_size: int) -> None:
+    def __init__(
+        self, pretrained: Pretrained, image_size: int, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """`dtype` is that of the blocks' products. Prompts, residuals and features stay fp32."""
         super().__init__()
+        self.dtype = dtype
         self.name = pretrained.name
         self.sha256 = pretrained.sha256
         self.image_size = image_size
@@ -39,6 +52,7 @@ class PromptedViT(nn.Module):
         self.depth = len(pretrained.blocks)
         self.norm_eps = pretrained.norm_eps
         self.grid, remainder = divmod(image_size, self.patch_size)
+        self.tokens = self.grid**2 + 1
         if remainder:
             below = max(self.grid, 1) * self.patch_size
             raise TpprError(
@@ -47,7 +61,7 @@ class PromptedViT(nn.Module):
             )
         self.blocks = nn.ModuleList(
             PromptedBlock(block, pretrained.heads, self.norm_eps) for block in pretrained.blocks
-        )
+        ).to(dtype)
         positions = _fit_positions(pretrained.positions[1:], self.grid)
         constants = {
             "pixel_mean": torch.tensor(pretrained.pixel_mean).view(3, 1, 1),
@@ -67,11 +81,13 @@ class PromptedViT(nn.Module):
 
     @property
     def images_per_pass(self) -> int:
-        return max(1, _TOKENS_PER_PASS[self.device.type] // (self.grid**2 + 1))
+        if self.device.type != "cpu":
+            return max(1, _TOKENS_PER_GPU_PASS // self.tokens)
+        return torch.get_num_threads() * max(1, _MOST_TOKENS_PER_THREAD // self.tokens)
 
     def prepare(self, images: Tensor) -> Tensor:
         """Turn square images of any side, uint8 or in [0, 1], into the network's input."""
-        images = to_float(images.to(self.device, non_blocking=True))
+        images = to_float(upload(images, self.device))
         return resize((images - self.pixel_mean) / self.pixel_std, self.image_size)
 
     def forward(
@@ -84,14 +100,10 @@ class PromptedViT(nn.Module):
         """
         if counts is None:
             prompts, counts = prompts[None], [len(inputs)]
-        tokens_BTD = self._embed(inputs)
-        for index, prompts_SLD in enumerate(prompts.unbind(1)):
-            tokens_BTD = self.blocks[index](
-                tokens_BTD, prompts_SLD, counts, class_only=index == self.depth - 1
-            )
-        return F.layer_norm(
-            tokens_BTD[:, 0], (self.width,), self.final_gain, self.final_bias, self.norm_eps
-        )
+        owners = (owner for owner, count in enumerate(counts) for _ in range(count))
+        parts = inputs.tensor_split(self._count_parts(len(inputs)))
+        jobs = [partial(self._encode, counts=Counter(islice(owners, len(p)))) for p in parts]
+        return jobs[0](inputs, prompts) if len(jobs) == 1 else run_in_parts(jobs, parts, prompts)
 
     @torch.no_grad()
     def features(self, images: Tensor, prompts_ULD: Tensor) -> Tensor:
@@ -108,13 +120,43 @@ class PromptedViT(nn.Module):
             for index, block in enumerate(self.blocks):
                 yield index, tokens_BTD[:, 1:].flatten(0, 1)
                 if index < self.depth - 1:
-                    tokens_BTD = block(tokens_BTD, prompts_ULD[None, index], [len(part)], False)
+                    with self._autocast():
+                        tokens_BTD = block(tokens_BTD, prompts_ULD[None, index], [len(part)], False)
+
+    def _count_parts(self, images: int) -> int:
+        threads = torch.get_num_threads() if self.device.type == "cpu" else 1
+        if threads == 1 or images // threads * self.tokens < _FEWEST_TOKENS_PER_THREAD:
+            return 1
+        return min(images, threads * math.ceil(images / self.images_per_pass))
+
+    def _encode(self, inputs: Tensor, prompts_SULD: Tensor, counts: dict[int, int]) -> Tensor:
+        """`counts` says how many of the inputs, in order, read each of the sets that it names."""
+        tokens_BTD = self._embed(inputs)
+        own_SULD = prompts_SULD[min(counts) : max(counts) + 1]
+        with self._autocast():
+            for block, prompts_SLD in zip(self.blocks, own_SULD.unbind(1), strict=True):
+                class_only = block is self.blocks[-1]
+                tokens_BTD = block(tokens_BTD, prompts_SLD, list(counts.values()), class_only)
+        return F.layer_norm(
+            tokens_BTD[:, 0], (self.width,), self.final_gain, self.final_bias, self.norm_eps
+        )
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
 
     def _embed(self, inputs: Tensor) -> Tensor:
         count, grid, patch = len(inputs), self.grid, self.patch_size
         patches = inputs.reshape(count, 3, grid, patch, grid, patch).permute(0, 2, 4, 1, 3, 5)
         tokens = patches.reshape(count, grid**2, -1) @ self.patch_weight + self.patch_offsets
         return torch.cat([self.class_token.expand(count, 1, -1), tokens], dim=1)
+
+
+def load_backbone(
+    name: str, image_size: int, device: torch.device, precision: Precision
+) -> PromptedViT:
+    return PromptedViT(read_pretrained(name), image_size, pick_dtype(precision, device)).to(device)
 
 
 def _fit_positions(positions_TD: Tensor, grid: int) -> Tensor:

@@ -7,6 +7,7 @@ a pass. Images are independent, so whole parts can run without any waiting.
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from threading import Barrier
 from typing import Any
 
 import torch
@@ -30,7 +31,11 @@ def _pool(threads: int) -> ThreadPoolExecutor:
         torch.get_num_threads()  # a thread's first call into torch resets its count
         torch.set_num_threads(1)
 
-    return ThreadPoolExecutor(threads, "tppr", use_one_thread)
+    pool = ThreadPoolExecutor(threads, "tppr", use_one_thread)
+    all_started = Barrier(threads)
+    list(pool.map(lambda _: all_started.wait(), range(threads)))
+    torch.set_num_threads(threads)  # the workers also changed the default for later threads
+    return pool
 
 
 class _InParts(torch.autograd.Function):

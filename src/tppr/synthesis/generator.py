@@ -2,6 +2,7 @@
 layer whose weights are drawn anew for every batch (NAYER, Tran et al., CVPR 2024)."""
 
 import math
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -56,7 +57,7 @@ class Generator(nn.Module):
             stem,
             *(
                 nn.Sequential(nn.Upsample(scale_factor=2), _convolution(before, after))
-                for before, after in zip(widths, widths[1:], strict=False)
+                for before, after in pairwise(widths)
             ),
             nn.Conv2d(channels, 3, 3, padding=1),
             nn.Sigmoid(),

@@ -28,28 +28,28 @@ _STUDENT_TEMPERATURE = 20.0
 class SynthesisSettings(Section):
     """The pool holds `rounds` × `batch` images."""
 
-    side: int = Field(32, ge=8, le=512)
+    side: int = Field(default=32, ge=8, le=512)
     """Side of the synthetic images in pixels."""
-    channels: int = Field(16, ge=1, le=512)
+    channels: int = Field(default=16, ge=1, le=512)
     """Width of the generator's last stage."""
-    batch: int = Field(32, ge=2, le=4096)
-    warmup_rounds: int = Field(1, ge=0)
+    batch: int = Field(default=32, ge=2, le=4096)
+    warmup_rounds: int = Field(default=1, ge=0)
     """Rounds that train the generator before its images are kept."""
-    rounds: int = Field(4, ge=1)
-    steps: int = Field(15, ge=1)
+    rounds: int = Field(default=4, ge=1)
+    steps: int = Field(default=15, ge=1)
     """Generator steps in a round."""
-    generator_lr: float = Field(0.02, gt=0)
-    statistics_lr: float = Field(0.01, ge=0)
+    generator_lr: float = Field(default=0.02, gt=0)
+    statistics_lr: float = Field(default=0.01, ge=0)
     """For the learnable data statistics μ and σ."""
-    class_weight: float = Field(0.5, ge=0)
+    class_weight: float = Field(default=0.5, ge=0)
     """λ_oh: the teacher should see the intended class."""
-    adversarial_weight: float = Field(1.0, ge=0)
+    adversarial_weight: float = Field(default=1.0, ge=0)
     """λ_adv: prefer images on which the student still differs. 0 also drops the student."""
-    adversarial_after: int = Field(3, ge=1)
+    adversarial_after: int = Field(default=3, ge=1)
     """Kept rounds that the student learns from before the adversarial term starts."""
-    student_steps: int = Field(5, ge=1)
-    student_batch: int = Field(16, ge=1)
-    student_lr: float = Field(0.003, gt=0)
+    student_steps: int = Field(default=5, ge=1)
+    student_batch: int = Field(default=16, ge=1)
+    student_lr: float = Field(default=0.003, gt=0)
     augment: Augmentation = Augmentation()
     """Applied to generated images before the teacher sees them."""
 
@@ -99,7 +99,7 @@ def draw_labels(classes: int, batch: int, stream: torch.Generator) -> Tensor:
 
 
 def adversarial_loss(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
-    """L_adv ≤ 0. Only images on which both pick one class count, so none is pushed off its class."""
+    """L_adv ≤ 0. Only images on which both pick the same class count."""
     agree = student_logits.argmax(1) == teacher_logits.argmax(1)
     return -(agree * kl_divergence(student_logits, teacher_logits, 1.0)).mean()
 

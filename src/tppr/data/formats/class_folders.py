@@ -1,6 +1,7 @@
 """One folder per class, optionally under `train/` and `test/` (or `val/`)."""
 
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
@@ -14,14 +15,15 @@ logger = logging.getLogger(__name__)
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 # Files that commonly lie beside photos. Any other file is tried as an image, whatever its suffix.
-_NOT_IMAGES = frozenset(
-    [".aae", ".avi", ".csv", ".doc", ".docx", ".htm", ".html", ".ini", ".ipynb", ".json", ".log", ".md", ".mov", ".mp4", ".pdf", ".py", ".rtf", ".toml", ".tsv", ".txt", ".xls", ".xlsx", ".xml", ".xmp", ".yaml", ".yml", ".zip"]
+_NOT_IMAGES = re.compile(
+    r".*\.(aae|avi|csv|docx?|html?|ini|ipynb|json|log|md|mov|mp4|pdf|py|rtf|toml|tsv|txt|xlsx?|xml"
+    r"|xmp|ya?ml|zip)|readme|licen[cs]e",
+    re.IGNORECASE,
 )
-_NOTES = frozenset({"readme", "license", "licence"})
 
 
 def may_be_image(file: PurePosixPath) -> bool:
-    return file.suffix.lower() not in _NOT_IMAGES and file.name.lower() not in _NOTES
+    return not _NOT_IMAGES.fullmatch(file.name)
 
 
 def read_class_folders(tree: Tree) -> Catalogue:

@@ -12,6 +12,7 @@ import transformers
 from helpers import COLOURS, write_classes
 from hypothesis import settings
 
+import tppr
 from tppr.cli import main
 from tppr.models.pretrained import read_pretrained
 from tppr.models.vit import PromptedViT
@@ -101,6 +102,19 @@ def tiny_settings(tiny_dinov2, tiny_text_encoder, colour_folder):
         "synthesis.augment.crop_padding": 1,
         "tppr.first_block": 1,
     }
+
+
+@pytest.fixture(scope="session")
+def learn_settings(tiny_settings):
+    return {k: v for k, v in tiny_settings.items() if k not in ("data", "tasks", "clients")}
+
+
+@pytest.fixture(scope="session")
+def taught_model(learn_settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("taught")
+    site = write_classes(folder / "site", {"red": 10, "green": 10, "blue": 10})
+    tppr.learn(folder / "model", site, settings=learn_settings)
+    return folder / "model"
 
 
 @pytest.fixture(scope="session")

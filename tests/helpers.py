@@ -1,4 +1,5 @@
 import io
+import os
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ from tppr.federation.loop import Position, learn_task
 from tppr.federation.roles import Common
 from tppr.federation.transport import InProcessTransport, Traffic
 from tppr.methods import find_method
-from tppr.scenario import Scenario
+from tppr.workflows.scenario import Scenario
 
 COLOURS = {
     "red": (220, 30, 30),
@@ -58,6 +59,18 @@ def files_of(folder):
     return {file.relative_to(folder): file.read_bytes() for file in files if file.name != ".lock"}
 
 
+def stop_at_write(monkeypatch, number):
+    replace, written = os.replace, []
+
+    def stopping_replace(*paths):
+        written.append(paths)
+        if len(written) == number:
+            raise KeyboardInterrupt
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", stopping_replace)
+
+
 class Federation:
     """A method's two halves on a scenario, with every position kept for inspection."""
 
@@ -74,7 +87,7 @@ class Federation:
         self.traffic = Traffic()
 
     def shards(self, task):
-        return self.scenario.shards(task, self.server.backbone.device)
+        return self.scenario.shards(task)
 
     def learn(self):
         """Return each task's positions: opened, after every round, closed."""

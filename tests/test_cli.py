@@ -76,7 +76,7 @@ def test_a_missing_device_is_named(tppr_command, config, tmp_path):
     ("content", "message"),
     [
         (b"rounds = ", "not valid TOML"),
-        ("seed = 1".encode("utf-16"), "not UTF-8"),
+        ("# é".encode("cp1252"), "not UTF-8"),
         (b"", "No 'data'"),
     ],
 )

@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-
-import tppr
 from helpers import Federation, stream
 from test_backbone import assert_equal_up_to_rounding, features_and_gradients
+
+import tppr
 from tppr.federation.roles import Common, Shard
 from tppr.methods import all_methods
 from tppr.models import vit

@@ -76,7 +76,7 @@ def test_an_unreadable_file_gives_its_reason(content, reason):
 def test_small_images_of_one_size_are_stored_as_they_are_and_mixed_ones_at_the_input_size():
     def stored(*sides):
         files = [encode(PICTURE.resize((side, side)), "BMP") for side in sides]
-        return load_images([Entry("", 0, lambda file=file: file) for file in files], 32)[0].images
+        return load_images([Entry("", 0, lambda file=file: file) for file in files], 32).data.images
 
     assert stored(8, 8).shape == (2, 3, 8, 8)
     mixed = stored(8, 200, 16)

@@ -35,7 +35,7 @@ def gradients(second_task, which_loss, nudge=0.0):
     if which_loss == "current":
         site.current_loss(outputs[:real], weights["head"], batch).backward()
     else:
-        site.previous_loss(outputs[real:], batch.replayed).backward()
+        site.previous_loss(outputs[real:], batch).backward()
     return {name: tensor.grad for name, tensor in weights.items()}
 
 

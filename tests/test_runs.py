@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -10,7 +9,7 @@ from statistics import fmean
 
 import pytest
 import tomli_w
-from helpers import files_of, write_classes
+from helpers import files_of, stop_at_write, write_classes
 
 import tppr
 from tppr import TpprError
@@ -43,18 +42,6 @@ def finished(tiny_settings, tmp_path_factory):
 def outcome(out):
     results = json.loads((out / "results.json").read_text())
     return results | {"seconds": None}, files_of(out / "model")
-
-
-def stop_at_write(monkeypatch, number):
-    replace, written = os.replace, []
-
-    def stopping_replace(*paths):
-        written.append(paths)
-        if len(written) == number:
-            raise KeyboardInterrupt
-        replace(*paths)
-
-    monkeypatch.setattr(os, "replace", stopping_replace)
 
 
 def test_results_hold_the_fixed_fields(finished):

@@ -9,16 +9,44 @@ from typing import TYPE_CHECKING, Any
 from tppr.errors import TpprError
 
 if TYPE_CHECKING:
-    from tppr.experiment import run
+    from tppr.progress import Status
     from tppr.storage.results import Results
+    from tppr.workflows.experiment import run
+    from tppr.workflows.inference import Evaluation, Prediction, evaluate, predict
+    from tppr.workflows.inspection import ModelInfo, info
+    from tppr.workflows.learning import learn, restore
+    from tppr.workflows.onnx_export import export
 
-__all__ = ["Results", "TpprError", "run"]
+__all__ = [
+    "Evaluation",
+    "ModelInfo",
+    "Prediction",
+    "Results",
+    "Status",
+    "TpprError",
+    "evaluate",
+    "export",
+    "info",
+    "learn",
+    "predict",
+    "restore",
+    "run",
+]
 
 # Imported on first use, so that `tppr --help` does not wait for torch.
-_HOMES = {"run": "tppr.experiment", "Results": "tppr.storage.results"}
+_HOMES = {
+    "progress": ["Status"],
+    "storage.results": ["Results"],
+    "workflows.experiment": ["run"],
+    "workflows.inference": ["Evaluation", "Prediction", "evaluate", "predict"],
+    "workflows.inspection": ["ModelInfo", "info"],
+    "workflows.learning": ["learn", "restore"],
+    "workflows.onnx_export": ["export"],
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tppr' has no attribute '{name}'")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"tppr.{module}"), name)
+    raise AttributeError(f"module 'tppr' has no attribute '{name}'")

@@ -17,6 +17,7 @@ from tppr.devices import DeviceName, Precision
 from tppr.errors import TpprError
 from tppr.methods import all_methods, find_method
 from tppr.settings import Section
+from tppr.text import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ class Setup(Section):
     image_size: int = Field(default=224, ge=1, le=1024)
     """Side of the backbone's input in pixels: a multiple of its patch size."""
     seed: int = Field(default=2023, ge=0, lt=2**32)
+    min_count: int = Field(default=1, ge=1)
+    """A site withholds a class of which it has fewer images: a sum of few says much about each."""
     device: Annotated[DeviceName, AnyCase] = "auto"
     precision: Annotated[Precision, AnyCase] = "auto"
     """Of the backbone's matrix products. "auto" is bf16 on a GPU that has it, else fp32."""
@@ -89,13 +92,7 @@ def read_preset(name: str) -> Flat:
 
 def read_file(path: Path) -> Flat:
     try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise TpprError(f"'{path}' is not a settings file: it is over the limit of 1 MiB.")
-        return flatten(tomllib.loads(path.read_text("utf-8-sig")))
-    except OSError as error:
-        raise TpprError(f"Cannot read the settings file '{path}': {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise TpprError(f"'{path}' is not UTF-8 text. Save it with that encoding.") from error
+        return flatten(tomllib.loads(read_text(path, _MAX_FILE_BYTES)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise TpprError(f"'{path}' is not valid TOML: {error}.") from error
 

@@ -19,12 +19,14 @@ Listener = Callable[[Status], None]
 class Meter:
     """Counts work in any one unit. The time left follows from this process's own pace."""
 
-    def __init__(self, total: float, listener: Listener | None, done: float = 0.0) -> None:
+    def __init__(
+        self, total: float, listener: Listener | None, done: float = 0.0, activity: str = ""
+    ) -> None:
         self._total = max(total, 1e-9)
         self._listener = listener
         self._done = self._done_before = done
         self._started = time.monotonic()
-        self._activity = ""
+        self._activity = activity
 
     def begin(self, activity: str, done: float | None = None) -> None:
         """Name the next step, and correct the count if it is known."""

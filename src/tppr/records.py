@@ -7,6 +7,8 @@ from typing import Self, get_type_hints
 import torch
 from torch import Tensor
 
+from tppr.errors import TpprError
+
 Tensors = dict[str, Tensor]
 Notes = dict[str, float | list[int]]
 
@@ -48,7 +50,11 @@ class Record:
         return {}
 
     def to(self, device: torch.device) -> Self:
-        return self.from_tensors({name: t.to(device) for name, t in self.to_tensors().items()})
+        """float64 stays on the CPU: some devices lack it, and most are slow at it."""
+        flat = self.to_tensors().items()
+        return self.from_tensors(
+            {k: t if t.dtype == torch.float64 else t.to(device) for k, t in flat}
+        )
 
 
 class Total:
@@ -66,5 +72,5 @@ class Total:
 
     def result(self) -> Record:
         if self._kind is None:
-            raise ValueError("no reply was added")
+            raise TpprError("No site had anything to share in this task.")
         return self._kind.from_tensors(self._sums)

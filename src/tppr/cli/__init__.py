@@ -1,13 +1,15 @@
 """The `tppr` command. Each command imports the library only when it runs."""
 
+import io
 import os
 import sys
 from typing import Annotated, NoReturn
 
 import typer
 
-from tppr.cli import experiments
+from tppr.cli import experiments, models
 from tppr.errors import TpprError, first_line
+from tppr.text import printable
 
 app = typer.Typer(
     add_completion=False,
@@ -16,7 +18,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(experiments.run)
+for command in (
+    models.learn,
+    models.predict,
+    models.evaluate,
+    models.info,
+    models.export,
+    models.restore,
+    experiments.run,
+):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -41,6 +52,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # any file name must be printable
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app(prog_name="tppr")
     except (TpprError, OSError) as error:
@@ -55,5 +68,5 @@ def main() -> None:
 
 
 def _fail(message: str) -> NoReturn:
-    typer.echo(f"Error: {message}", err=True)
+    typer.echo(f"Error: {printable(message)}", err=True)
     sys.exit(1)

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from tppr.progress import Listener, Status, clock
+from tppr.text import printable
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -21,7 +22,7 @@ class _ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        self._console.print(prefix + record.getMessage())
+        self._console.print(prefix + printable(record.getMessage()))
 
 
 def plain_console(stderr: bool = False) -> Console:
@@ -45,7 +46,7 @@ def showing_progress() -> Iterator[Listener]:
     def show(status: Status) -> None:
         nonlocal last_line
         left = "" if status.seconds_left is None else f", {clock(status.seconds_left)} left"
-        text = f"{status.activity}: {100 * status.fraction:.0f} %{left}"
+        text = f"{printable(status.activity)}: {100 * status.fraction:.0f} %{left}"
         if console.is_terminal:
             bar.start()
             bar.update(row, description=text, completed=status.fraction)

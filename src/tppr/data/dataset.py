@@ -2,20 +2,20 @@
 
 import hashlib
 import json
-import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field
+from torch import Tensor
 
 from tppr.data.catalogue import Catalogue, Entry
-from tppr.data.images import ImageSet, Skipped, load_images
+from tppr.data.images import ImageSet, Skipped, load_images, warn_of_skipped
+from tppr.data.names import tidy
 from tppr.errors import TpprError, name_some
+from tppr.progress import Listener, Meter
 from tppr.seeding import numpy_stream
 from tppr.settings import Section
-
-logger = logging.getLogger(__name__)
 
 
 class DataSettings(Section):
@@ -38,6 +38,7 @@ class Dataset:
     class_names: list[str]
     train: ImageSet
     test: ImageSet
+    train_digests: Tensor
     skipped: list[Skipped]
 
     def fingerprint(self) -> str:
@@ -60,23 +61,22 @@ def select(catalogue: Catalogue, settings: DataSettings, seed: int) -> Catalogue
     if settings.evaluate_on == "validation":
         train, test = _hold_out(train, settings.held_out, seed, "validation")
     return Catalogue(
-        catalogue.class_names[:classes],
+        [tidy(name) for name in catalogue.class_names[:classes]],
         _first(train, classes, settings.train_per_class),
         _first(test, classes, settings.test_per_class),
     )
 
 
-def load_dataset(catalogue: Catalogue, side: int) -> Dataset:
-    train, skipped_train = load_images(catalogue.train, side)
-    test, skipped_test = load_images(catalogue.test, side)
-    skipped = skipped_train + skipped_test
-    present = set(train.labels.tolist())
+def load_dataset(catalogue: Catalogue, side: int, listener: Listener | None = None) -> Dataset:
+    meter = Meter(len(catalogue.train) + len(catalogue.test), listener, activity="Reading images")
+    train, test = (load_images(split, side, meter) for split in (catalogue.train, catalogue.test))
+    skipped = train.skipped + test.skipped
+    present = set(train.data.labels.tolist())
     if missing := [name for i, name in enumerate(catalogue.class_names) if i not in present]:
         cause = f" Unreadable: {name_some(skipped, 3)}" if skipped else ""
         raise TpprError(f"No training image for the classes {name_some(missing)}{cause}")
-    if skipped:
-        logger.warning("Skipped %d unreadable images: %s", len(skipped), name_some(skipped))
-    return Dataset(catalogue.class_names, train, test, skipped)
+    warn_of_skipped(skipped)
+    return Dataset(catalogue.class_names, train.data, test.data, train.digests, skipped)
 
 
 def _hold_out(

@@ -1,7 +1,9 @@
 """Decoded images in memory, and the decoding of many entries at once."""
 
+import hashlib
+import logging
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +14,9 @@ from torch import Tensor
 
 from tppr.data.catalogue import Entry, Pixels
 from tppr.data.decoding import UnreadableImage, decode, enlarge
+from tppr.progress import Meter
+
+logger = logging.getLogger(__name__)
 
 # Smaller files decode faster than a thread can be handed them.
 _THREADED_FROM_BYTES = 50_000
@@ -26,7 +31,7 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, rows: Tensor) -> Self:
+    def __getitem__(self, rows: Tensor | slice) -> Self:
         return type(self)(self.images[rows], self.labels[rows])
 
     def to(self, device: torch.device) -> Self:
@@ -40,6 +45,26 @@ class Skipped:
 
     def __str__(self) -> str:
         return f"{self.name} ({self.reason})"
+
+
+def warn_of_skipped(skipped: list[Skipped]) -> None:
+    for image in skipped:
+        logger.warning("Cannot read %s.", image)
+    if skipped:
+        logger.warning("Skipped %d unreadable images.", len(skipped))
+
+
+@dataclass(frozen=True)
+class Loaded:
+    data: ImageSet
+    digests: Tensor
+    skipped: list[Skipped]
+    repeated: list[str]
+
+
+def digest_of(pixels: Pixels) -> int:
+    """Of the decoded picture, so that a renamed or retagged copy is still known."""
+    return int.from_bytes(hashlib.blake2b(pixels.tobytes(), digest_size=8).digest(), signed=True)
 
 
 def decode_each(entries: Iterable[Entry], side: int) -> Iterator[tuple[Entry, Pixels | Skipped]]:
@@ -75,15 +100,31 @@ def _try_decode(name: str, content: bytes | Pixels, side: int) -> Pixels | Skipp
         return Skipped(name, str(error))
 
 
-def load_images(entries: Sequence[Entry], side: int) -> tuple[ImageSet, list[Skipped]]:
-    """Decode into one array: at the images' own size if they share one, else at `side`."""
+def load_images(
+    entries: Sequence[Entry],
+    side: int,
+    meter: Meter | None = None,
+    leave_out: Container[int] | None = None,
+) -> Loaded:
+    """Decode into one array: at the images' own size if they share one, else at `side`.
+
+    Given `leave_out`, images with those digests are dropped, as are repeats among the entries.
+    """
     store = np.empty((0, 3, side, side), np.uint8)
     labels: list[int] = []
-    skipped = []
+    digests, seen, skipped, repeated = [], set[int](), [], []
     for entry, pixels in decode_each(entries, side):
+        if meter:
+            meter.advance(1)
         if isinstance(pixels, Skipped):
             skipped.append(pixels)
             continue
+        digest = digest_of(pixels)
+        if leave_out is not None and (digest in leave_out or digest in seen):
+            repeated.append(entry.name)
+            continue
+        digests.append(digest)
+        seen.add(digest)
         if not labels:
             store = np.empty((len(entries), 3, len(pixels), len(pixels)), np.uint8)
         if len(pixels) != store.shape[-1]:
@@ -91,8 +132,8 @@ def load_images(entries: Sequence[Entry], side: int) -> tuple[ImageSet, list[Ski
             pixels = enlarge(pixels, side)
         store[len(labels)] = pixels.transpose(2, 0, 1)
         labels.append(entry.label)
-    images = torch.from_numpy(store[: len(labels)])
-    return ImageSet(images, torch.tensor(labels, dtype=torch.int64)), skipped
+    data = ImageSet(torch.from_numpy(store[: len(labels)]), torch.tensor(labels, dtype=torch.int64))
+    return Loaded(data, torch.tensor(digests, dtype=torch.int64), skipped, repeated)
 
 
 def _enlarge_store(store: Pixels, filled: int, side: int) -> Pixels:

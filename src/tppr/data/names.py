@@ -1,6 +1,7 @@
 """Class names. Spellings that differ only in case, spacing or Unicode form are one class."""
 
 import logging
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -8,7 +9,13 @@ logger = logging.getLogger(__name__)
 
 
 def name_key(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return unicodedata.normalize("NFKC", tidy(name).casefold()).casefold()
+
+
+def tidy(spelling: str) -> str:
+    """Bytes of a folder name that are not UTF-8 are spelt out, so that the name can be stored."""
+    storable = re.sub("[\u200b\ufeff]", "", spelling).encode(errors="backslashreplace").decode()
+    return " ".join(unicodedata.normalize("NFC", storable).split())
 
 
 class ClassIndex:
@@ -16,6 +23,8 @@ class ClassIndex:
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.names: list[str] = []
+        self.spellings: list[str] = []
+        """As first met, so that a later merge can show them."""
         self._by_key: dict[str, int] = {}
         self._by_spelling: dict[str, int] = {}
         for name in names:
@@ -26,7 +35,8 @@ class ClassIndex:
         if spelling not in self._by_spelling:
             label = self._by_key.setdefault(name_key(spelling), len(self.names))
             if label == len(self.names):
-                self.names.append(" ".join(unicodedata.normalize("NFC", spelling).split()))
+                self.names.append(tidy(spelling))
+                self.spellings.append(spelling)
             else:
                 logger.warning("Merged %r into the class %r.", spelling, self.names[label])
             self._by_spelling[spelling] = label

@@ -2,22 +2,37 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from tppr import hub
-from tppr.data.catalogue import Catalogue
-from tppr.data.formats import cifar_binary, digits, tiny_imagenet
-from tppr.data.formats.class_folders import read_class_folders
+from tppr.data.catalogue import Catalogue, Entry
+from tppr.data.formats import cifar_binary, digits, label_table, tiny_imagenet
+from tppr.data.formats.class_folders import may_be_image, read_class_folders
 from tppr.data.formats.parquet import read_parquet
-from tppr.data.trees import is_tar, open_tree
+from tppr.data.trees import is_tar, open_tree, read_file
 from tppr.errors import TpprError
 
 
 @contextmanager
 def open_source(name: str) -> Iterator[Catalogue]:
-    """List a folder, an archive, a hub data set or "digits". Read its entries inside the block."""
+    """List a folder, an archive, a CSV, a hub data set or "digits". Read its entries inside the block."""
     with ExitStack() as resources:
         yield _list(name, resources)
+
+
+def list_unlabelled(name: str, resources: ExitStack) -> list[Entry]:
+    """The image file `name`, or all images in that folder or zip, whatever their layout."""
+    path = Path(name)
+    if not path.exists():
+        raise TpprError(f"'{name}' does not exist.")
+    if not path.is_dir() and path.suffix.lower() != ".zip":
+        return [Entry(name, -1, partial(read_file, path))]
+    files = open_tree(path, resources).files.items()
+    entries = [Entry(str(path / file), -1, read) for file, read in files if may_be_image(file)]
+    if not entries:
+        raise TpprError(f"'{name}' holds no images.")
+    return entries
 
 
 def _list(name: str, resources: ExitStack) -> Catalogue:
@@ -30,6 +45,10 @@ def _list(name: str, resources: ExitStack) -> Catalogue:
         raise TpprError(f"The data source '{name}' does not exist.")
     if path.suffix.lower() == ".parquet" and path.is_file():
         return read_parquet(path.parent, [path])
+    if path.suffix.lower() in label_table.SUFFIXES and path.is_file():
+        return label_table.read_label_table(path)
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise TpprError(f"'{name}' is a workbook. Save its sheet as CSV and give that file.")
 
     tree = open_tree(path, resources)
     if marker := tree.find(cifar_binary.MARKER):

@@ -5,7 +5,7 @@ request to every site and gets back the *sum* of their replies, never a single r
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,7 @@ class Common:
 class Server(ABC):
     """Holds nothing that changes: each step takes a state and returns the next one.
 
-    Records arrive on the backbone's device, except a round's total: float64, on the CPU.
+    float64 tensors, such as a round's total, are on the CPU; all others on the backbone's device.
     """
 
     state_type: type[Record]
@@ -122,3 +122,5 @@ class Method:
     settings: type[Section]
     server: type[Server]
     site: type[Site]
+    without_training: Mapping[str, object] | None = None
+    """Settings under which a task adds its images to the model but trains nothing, if any do."""

@@ -111,7 +111,7 @@ class TrainingSite(Site):
     def _train(self, start: Tensors, shards: Sequence[Shard], round_index: int) -> Iterator[Update]:
         """Train the shards' sites in lockstep, with one backbone pass for all of them a step."""
         models = [{name: t.clone().requires_grad_() for name, t in start.items()} for _ in shards]
-        optimizers = self._fresh_optimizers(models, round_index)
+        optimizers = self.fresh_optimizers(models, round_index)
         losses: list[list[Tensor]] = [[] for _ in shards]
         for batches in zip_longest(*(self.batches(shard, round_index) for shard in shards)):
             # A site that has run out of batches gets no gradient, and optimisers pass it over.
@@ -138,7 +138,7 @@ class TrainingSite(Site):
             share = len(shard.data) if self.settings.train.weighted_average else 1
             yield Update.of(start, model, torch.stack(own_losses).mean(), share)
 
-    def _fresh_optimizers(
+    def fresh_optimizers(
         self, models: list[Tensors], round_index: int
     ) -> list[torch.optim.Optimizer]:
         train: TrainSettings = self.settings.train

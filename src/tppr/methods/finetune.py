@@ -83,9 +83,8 @@ class FinetuneServer(Server):
 
     def classifier(self, state: FinetuneState) -> Classifier:
         weight = self.settings.model.logit_scale * F.normalize(state.weights[HEAD])
-        return Classifier(
-            self.prompts(state), state.whitening, weight, weight.new_zeros(len(weight))
-        )
+        lift, bias = weight.new_zeros(0), weight.new_zeros(len(weight))
+        return Classifier(self.prompts(state), state.whitening, lift, weight, bias)
 
     def trainable_parameters(self, state: FinetuneState) -> tuple[int, int]:
         return state.weights[PROMPTS].numel(), sum(t.numel() for t in state.weights.values())

@@ -194,15 +194,19 @@ class LanderSite(FinetuneSite):
             return loss
         current, previous = loss_weights(self.task.known, self.task.classes, self.settings.lander)
         # The paper's loss over w_cur, so that new rows of the head learn as fast in every task.
-        return loss + previous / current * self.previous_loss(outputs[real:], batch.replayed)
+        return loss + previous / current * self.previous_loss(outputs[real:], batch)
 
     def current_loss(self, outputs: Outputs, head: Tensor, batch: Batch) -> Tensor:
         options = self.settings.lander
         bound = bounding_loss(outputs.mapped, self.briefing.anchors[batch.labels], options.radius)
         return self.task_loss(outputs.directions, head, batch) + options.bounding_weight * bound
 
-    def previous_loss(self, outputs: Outputs, pool_rows: Tensor) -> Tensor:
-        target = self.targets[pool_rows]
+    def teacher_outputs(self, batch: Batch) -> Outputs:
+        assert batch.replayed is not None
+        return self.targets[batch.replayed]
+
+    def previous_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
+        target = self.teacher_outputs(batch)
         drift = (outputs.directions - target.directions).square().sum(1).mean()
         return (
             soft_cross_entropy(outputs.logits[:, : self.task.known], target.logits, _TEMPERATURE)

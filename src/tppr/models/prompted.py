@@ -46,7 +46,7 @@ def initial_prompts(backbone: PromptedViT, length: int, stream: torch.Generator)
     prompts = torch.zeros(backbone.depth, length, backbone.width, device=backbone.device)
     for slot, image in enumerate(dead_leaves(length, stream)):
         patch = int(torch.randint(backbone.grid**2, (), generator=stream))
-        for block, tokens in backbone.patch_tokens(image[None], prompts[:, :0]):
+        for block, tokens in backbone.patch_tokens(image[None], backbone.no_prompts):
             prompts[block, slot] = tokens[patch]
     deviation = math.sqrt(2 / (3 * backbone.patch_size**2 + backbone.width))
     return prompts * (deviation / prompts.std(-1, keepdim=True))
@@ -60,9 +60,14 @@ def estimate_whitening(
     The moments are not centred, so the mean feature is the first direction to be damped.
     """
     features = backbone.features(dead_leaves(settings.probe_images, stream), prompts).cpu().double()
-    energies, axes = torch.linalg.eigh(features.T @ features)
-    gains = (energies.clamp(min=0) / energies.mean() + settings.whitening_floor).rsqrt()
-    return ((axes * gains) @ axes.T).float().to(backbone.device)
+    return whitening_of(features.T @ features, settings.whitening_floor).to(backbone.device)
+
+
+def whitening_of(moment: Tensor, floor: float) -> Tensor:
+    """The inverse square root of `moment`, scaled to a mean eigenvalue of 1, plus `floor`."""
+    energies, axes = torch.linalg.eigh(moment)
+    gains = (energies.clamp(min=0) / energies.mean() + floor).rsqrt()
+    return ((axes * gains) @ axes.T).float()
 
 
 def new_rows(count: int, backbone: PromptedViT, stream: torch.Generator) -> Tensor:

@@ -80,6 +80,10 @@ class PromptedViT(nn.Module):
         return self.class_token.device
 
     @property
+    def no_prompts(self) -> Tensor:
+        return torch.zeros(self.depth, 0, self.width, device=self.device)
+
+    @property
     def images_per_pass(self) -> int:
         if self.device.type != "cpu":
             return max(1, _TOKENS_PER_GPU_PASS // self.tokens)
@@ -102,7 +106,7 @@ class PromptedViT(nn.Module):
             prompts, counts = prompts[None], [len(inputs)]
         owners = (owner for owner, count in enumerate(counts) for _ in range(count))
         parts = inputs.tensor_split(self._count_parts(len(inputs)))
-        jobs = [partial(self._encode, counts=Counter(islice(owners, len(p)))) for p in parts]
+        jobs = [partial(self.encode, counts=Counter(islice(owners, len(p)))) for p in parts]
         return jobs[0](inputs, prompts) if len(jobs) == 1 else run_in_parts(jobs, parts, prompts)
 
     @torch.no_grad()
@@ -129,8 +133,8 @@ class PromptedViT(nn.Module):
             return 1
         return min(images, threads * math.ceil(images / self.images_per_pass))
 
-    def _encode(self, inputs: Tensor, prompts_SULD: Tensor, counts: dict[int, int]) -> Tensor:
-        """`counts` says how many of the inputs, in order, read each of the sets that it names."""
+    def encode(self, inputs: Tensor, prompts_SULD: Tensor, counts: dict[int, int]) -> Tensor:
+        """`forward` on the calling thread. `counts` says how many inputs read each set."""
         tokens_BTD = self._embed(inputs)
         own_SULD = prompts_SULD[min(counts) : max(counts) + 1]
         with self._autocast():
@@ -147,7 +151,7 @@ class PromptedViT(nn.Module):
         return torch.autocast(self.device.type, self.dtype)
 
     def _embed(self, inputs: Tensor) -> Tensor:
-        count, grid, patch = len(inputs), self.grid, self.patch_size
+        count, grid, patch = inputs.shape[0], self.grid, self.patch_size
         patches = inputs.reshape(count, 3, grid, patch, grid, patch).permute(0, 2, 4, 1, 3, 5)
         tokens = patches.reshape(count, grid**2, -1) @ self.patch_weight + self.patch_offsets
         return torch.cat([self.class_token.expand(count, 1, -1), tokens], dim=1)

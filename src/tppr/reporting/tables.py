@@ -1,11 +1,28 @@
 """Results as tables for a terminal."""
 
+from collections.abc import Iterable
+
 from rich import box
+from rich.console import Group
 from rich.filesize import decimal
 from rich.table import Table
+from rich.text import Text
 
 from tppr.progress import clock
 from tppr.storage.results import Results
+from tppr.text import printable
+from tppr.workflows.inference import Evaluation
+from tppr.workflows.inspection import ModelInfo
+
+
+def _table(headers: list[str], rows: Iterable[Iterable[object]], left: int = 1) -> Table:
+    """The first `left` columns hold names, the others figures."""
+    table = Table(box=box.SIMPLE_HEAD)
+    for column, header in enumerate(headers):
+        table.add_column(header, justify="left" if column < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    return table
 
 
 def run_summary(results: Results) -> Table:
@@ -18,9 +35,36 @@ def run_summary(results: Results) -> Table:
         "Traffic down": decimal(results.bytes_down),
         "Time": clock(results.seconds),
     }
-    table = Table(box=box.SIMPLE_HEAD)
-    table.add_column("Method")
-    table.add_column(results.method, justify="right")
-    for row in rows.items():
-        table.add_row(*row)
-    return table
+    return _table(["Method", results.method], rows.items())
+
+
+def model_summary(info: ModelInfo) -> Group:
+    rows = (
+        (
+            own.name,
+            own.images,
+            own.task,
+            f"{own.learned_at.astimezone():%Y-%m-%d %H:%M}" if own.learned_at else "in a run",
+        )
+        for own in info.classes
+    )
+    facts = (
+        f"Method: {info.method}, on {printable(info.backbone)} at {info.image_size} px\n"
+        f"Classes: {len(info.classes)}   Lessons: {info.tasks}   "
+        f"Scores: {'calibrated' if info.calibrated else 'not calibrated'}   "
+        f"Previous version: {'kept' if info.can_restore else 'none'}"
+    )
+    return Group(Text(facts), _table(["Class", "Images", "Lesson", "Learned"], rows))
+
+
+def evaluation_summary(result: Evaluation) -> Group:
+    headline = (
+        f"Accuracy: {result.accuracy:.1f} % of {result.images} images   "
+        f"Calibration error: {result.calibration_error:.3f}"
+    )
+    classes = ((name, own.images, f"{own.accuracy:.1f}") for name, own in result.per_class.items())
+    tables = [_table(["Class", "Images", "Accuracy (%)"], classes)]
+    if result.confusions:
+        mistakes = ((own.label, own.predicted, own.images) for own in result.confusions)
+        tables.append(_table(["Class", "Taken for", "Images"], mistakes, left=2))
+    return Group(Text(headline), *tables)

@@ -1,5 +1,7 @@
 """A position in a task, on disk, with the caller's own account of the work so far."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,18 +36,30 @@ class Checkpoint:
                 write_atomically(self._briefing_file, tensor_bytes(position.briefing.to_tensors()))
         write_atomically(self._state_file, tensor_bytes(position.state.to_tensors(), metadata))
 
-    def load(self, server: Server, kind: type[Account]) -> tuple[Position, Account] | None:
+    def account(self, kind: type[Account]) -> Account | None:
+        """None if nothing has been saved."""
         if not self._state_file.exists():
             return None
+        with self._reading(), safe_open(self._state_file, "pt") as file:
+            return kind.from_json(file.metadata()["account"], self._state_file)
+
+    def position(self, server: Server) -> Position:
         device = server.backbone.device
-        try:
+        with self._reading():
             tensors, metadata = _read(self._state_file)
-            account = kind.from_json(metadata["account"], self._state_file)
             state = server.state_type.from_tensors(tensors).to(device)
             if "rounds_done" not in metadata:
-                return Position(state), account
+                return Position(state)
             briefing = server.briefing_type.from_tensors(_read(self._briefing_file)[0]).to(device)
-            return Position(state, briefing, int(metadata["rounds_done"])), account
+            return Position(state, briefing, int(metadata["rounds_done"]))
+
+    def clear(self) -> None:
+        self._state_file.unlink()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, KeyError, SafetensorError) as error:
             raise TpprError(
                 f"The checkpoint '{self._state_file.parent}' is damaged ({first_line(error)}). "

@@ -1,7 +1,8 @@
 """Files that are whole or absent, whenever the process is killed."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,8 +12,18 @@ from filelock import FileLock, Timeout
 from tppr.errors import TpprError
 from tppr.records import Tensors
 
+StrPath = str | os.PathLike[str]
+
 _PARTIAL = ".partial"
 _LOCK = ".lock"
+
+
+def as_paths(paths: StrPath | Sequence[StrPath]) -> list[str]:
+    return (
+        [os.fspath(paths)]
+        if isinstance(paths, str | os.PathLike)
+        else [os.fspath(path) for path in paths]
+    )
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -24,8 +35,9 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.fsync(stream.fileno())
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise TpprError(f"Cannot write '{path}': {error.strerror}.") from error
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def tensor_bytes(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
@@ -34,23 +46,24 @@ def tensor_bytes(tensors: Tensors, metadata: dict[str, str] | None = None) -> by
     return safetensors.torch.save(copies, metadata)
 
 
-def holds_anything(folder: Path) -> bool:
+def holds_anything(folder: Path, but: re.Pattern[str] | None = None) -> bool:
     """Hidden files and the remains of an interrupted first write do not count."""
     if folder.exists() and not folder.is_dir():
         raise TpprError(f"'{folder}' is a file, but a folder is needed.")
     children = folder.iterdir() if folder.exists() else []
-    return any(not file.name.startswith(".") and file.suffix != _PARTIAL for file in children)
+    names = (file.name for file in children if not (but and but.fullmatch(file.name)))
+    return any(not name.startswith(".") and not name.endswith(_PARTIAL) for name in names)
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path, known_as: Path | None = None) -> Iterator[None]:
     """Create `folder` and keep other processes out. The lock ends with the process."""
     lock = FileLock(folder / _LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout as error:
-        raise TpprError(f"'{folder}' is in use by another tppr process.") from error
+        raise TpprError(f"'{known_as or folder}' is in use by another tppr process.") from error
     except OSError as error:
         raise TpprError(f"Cannot write to '{folder}': {error.strerror}.") from error
     try:

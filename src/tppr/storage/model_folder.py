@@ -1,27 +1,40 @@
 """A model folder: `model.json` and the safetensors files that it names.
 
 Tensor files are named after their content and never change, so replacing `model.json` switches
-the whole model at once.
+the whole model at once. It also holds the card of the version before, for `restore`.
 """
 
 import hashlib
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import safetensors.torch
 from pydantic import BaseModel, Field
+from torch import Tensor
 
 from tppr.errors import TpprError
+from tppr.models.calibration import CalibrationSums
 from tppr.models.vit import PromptedViT
-from tppr.records import Tensors
+from tppr.records import Record, Tensors
 from tppr.storage.documents import Document
-from tppr.storage.files import tensor_bytes, write_atomically
+from tppr.storage.files import holds_anything, tensor_bytes, write_atomically
 
 CARD = "model.json"
+_TENSOR_FILE = re.compile(r"(classifier|state|history)-[0-9a-f]{12}\.safetensors(\.partial)?")
 
-Part = Literal["classifier", "state"]
-"""What predicts, and what the method needs to go on learning."""
+Part = Literal["classifier", "state", "history"]
+"""What predicts, what the method needs to go on learning, and a `History`."""
+
+
+@dataclass(frozen=True)
+class History(Record):
+    digests: Tensor
+    """A 64-bit hash of each image taught, so that none counts twice."""
+    calibration: CalibrationSums
 
 
 class BackboneCard(BaseModel):
@@ -29,20 +42,20 @@ class BackboneCard(BaseModel):
     sha256: str
 
     @classmethod
-    def of(cls, backbone: PromptedViT) -> "BackboneCard":
+    def of(cls, backbone: PromptedViT) -> Self:
         return cls(name=backbone.name, sha256=backbone.sha256)
 
 
 class Preprocessing(BaseModel):
     """The whole RGB picture is resized to a square, scaled to [0, 1] and standardised."""
 
-    image_size: int
+    image_size: int = Field(ge=1, le=1024)
     resample: Literal["bicubic"] = "bicubic"
     mean: list[float]
     std: list[float]
 
     @classmethod
-    def of(cls, backbone: PromptedViT) -> "Preprocessing":
+    def of(cls, backbone: PromptedViT) -> Self:
         mean, std = (
             [round(value, 6) for value in tensor.flatten().tolist()]
             for tensor in (backbone.pixel_mean, backbone.pixel_std)
@@ -55,6 +68,8 @@ class TaskCard(BaseModel):
     """The classes that this task added, in the order of the model's outputs."""
     images: dict[str, int]
     """Training images by class, over all sites."""
+    learned_at: datetime | None = None
+    """None for a simulation, whose files depend on its settings alone."""
 
 
 class ModelCard(Document):
@@ -62,32 +77,90 @@ class ModelCard(Document):
     preprocessing: Preprocessing
     method: str
     seed: int
+    min_count: int
     settings: dict[str, Any]
-    tasks: list[TaskCard]
-    sha256: dict[Part, str] = Field(default_factory=dict)
+    tasks: list[TaskCard] = Field(min_length=1)
+    temperature: float | None = Field(default=None, gt=0)
+    """Logits are divided by this before the softmax. None if the model is not calibrated."""
+    sha256: dict[Part, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = Field(
+        default_factory=dict
+    )
+    previous: "ModelCard | None" = None
 
     @property
     def class_names(self) -> list[str]:
         return [name for task in self.tasks for name in task.classes]
 
     def file_name(self, part: Part) -> str:
-        return f"{part}-{self.sha256[part][:12]}.safetensors"
+        return f"{part}-{self.sha256.get(part, '')[:12]}.safetensors"
+
+    def check_backbone(self, backbone: PromptedViT) -> None:
+        if backbone.sha256 != self.backbone.sha256:
+            raise TpprError(
+                f"The backbone '{backbone.name}' has other weights (SHA-256 {backbone.sha256[:12]}…) "
+                f"than this model was taught on ({self.backbone.sha256[:12]}…). "
+                "Give a folder with those weights as --backbone."
+            )
+        if Preprocessing.of(backbone) != self.preprocessing:
+            raise TpprError(
+                f"The backbone '{backbone.name}' has other pixel statistics than this model was "
+                "taught on. Check its preprocessor_config.json."
+            )
 
 
-def save_model(folder: Path, card: ModelCard, parts: Mapping[Part, Tensors]) -> None:
-    folder.mkdir(exist_ok=True)
-    contents = {part: tensor_bytes(tensors) for part, tensors in parts.items()}
+def save_model(folder: Path, card: ModelCard, parts: Mapping[Part, Record]) -> None:
+    """Make this the folder's model. A failure leaves the folder as it was."""
+    contents = {part: tensor_bytes(record.to_tensors()) for part, record in parts.items()}
     digests = {part: hashlib.sha256(content).hexdigest() for part, content in contents.items()}
     card = card.model_copy(update={"sha256": digests})
-    for part, content in contents.items():
-        write_atomically(folder / card.file_name(part), content)
-    write_atomically(folder / CARD, card.to_json())
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        for part, content in contents.items():
+            write_atomically(folder / card.file_name(part), content)
+        write_atomically(folder / CARD, card.to_json())
+    finally:
+        _remove_unnamed_files(folder)
+
+
+def _remove_unnamed_files(folder: Path) -> None:
+    card = read_card(folder) if (folder / CARD).exists() else None
+    cards = filter(None, [card, card and card.previous])
+    named = {own.file_name(part) for own in cards for part in own.sha256}
+    for file in folder.iterdir():
+        if _TENSOR_FILE.fullmatch(file.name) and file.name not in named:
+            file.unlink()
+
+
+def swap_with_previous(folder: Path) -> None:
+    card = read_card(folder)
+    if card.previous is None:
+        raise TpprError(f"'{folder}' has no previous version.")
+    verify(folder, card.previous)
+    swapped = card.previous.model_copy(update={"previous": without_previous(card)})
+    write_atomically(folder / CARD, swapped.to_json())
+
+
+def without_previous(card: ModelCard) -> ModelCard:
+    return card.model_copy(update={"previous": None})
+
+
+def find_card(folder: Path) -> ModelCard | None:
+    """None if a new model may be made here."""
+    if holds_anything(folder, but=_TENSOR_FILE):
+        return read_card(folder)
+    return None
 
 
 def read_card(folder: Path) -> ModelCard:
     if not (folder / CARD).is_file():
-        raise TpprError(f"'{folder}' is not a model folder: it has no {CARD}.")
+        hint = f" Did you mean '{folder / 'model'}'?" if (folder / "model" / CARD).is_file() else ""
+        raise TpprError(f"'{folder}' is not a model folder: it has no {CARD}.{hint}")
     return ModelCard.from_json((folder / CARD).read_bytes(), folder / CARD)
+
+
+def verify(folder: Path, card: ModelCard) -> None:
+    for part in card.sha256:
+        read_part(folder, card, part)
 
 
 def read_part(folder: Path, card: ModelCard, part: Part) -> Tensors:
@@ -97,4 +170,7 @@ def read_part(folder: Path, card: ModelCard, part: Part) -> Tensors:
     content = path.read_bytes()
     if hashlib.sha256(content).hexdigest() != card.sha256[part]:
         raise TpprError(f"The model file '{path}' is damaged: its hash is not that in {CARD}.")
-    return {name: tensor.clone() for name, tensor in safetensors.torch.load(content).items()}
+    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load(content).items()}
+    if part == "classifier" and len(tensors["bias"]) != len(card.class_names):
+        raise TpprError(f"'{folder / CARD}' is damaged: its classes do not match '{path.name}'.")
+    return tensors

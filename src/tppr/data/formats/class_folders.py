@@ -61,7 +61,7 @@ def read_class_folders(tree: Tree) -> Catalogue:
             if len(file.parts) > depth + 1
         ]
 
-    return Catalogue(classes.names, entries(train_files), entries(test_files))
+    return Catalogue(classes.spellings, entries(train_files), entries(test_files))
 
 
 def _folders(files: Iterable[PurePosixPath], depth: int) -> list[str]:

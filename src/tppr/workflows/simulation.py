@@ -1,90 +1,32 @@
-"""One simulated federation, from its settings to its run folder."""
+"""Take a federation through a scenario's tasks, scoring and checkpointing as it goes."""
 
 import logging
-import os
 import time
-from collections.abc import Mapping
-from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import torch
 from pydantic import Field
 
-from tppr.config import Config, Flat, RunSettings, flatten, read_file, read_preset, resolve
-from tppr.data.dataset import Dataset, load_dataset, select
-from tppr.data.sources import open_source
-from tppr.data.splits import task_sizes
-from tppr.devices import pick_device
+from tppr.data.dataset import Dataset
 from tppr.errors import TpprError
 from tppr.federation.loop import Position, learn_task
-from tppr.federation.roles import Common, Server, Shard, Task
-from tppr.federation.transport import InProcessTransport, Traffic
-from tppr.methods import find_method
-from tppr.models.vit import load_backbone
+from tppr.federation.roles import Shard, Task
+from tppr.federation.transport import Traffic
+from tppr.models.calibration import CalibrationSums
 from tppr.progress import Listener, Meter
 from tppr.records import Record
 from tppr.reporting import metrics
-from tppr.scenario import Scenario
 from tppr.storage.documents import Document
-from tppr.storage.files import exclusive
-from tppr.storage.model_folder import BackboneCard, ModelCard, Preprocessing, TaskCard, save_model
+from tppr.storage.model_folder import History, TaskCard, save_model
 from tppr.storage.results import Results, TaskResult
 from tppr.storage.run_folder import RunFolder
+from tppr.workflows.assembly import Federation
+from tppr.workflows.scenario import Scenario
 
 logger = logging.getLogger(__name__)
 
 _LIBRARIES = ("tppr", "torch", "transformers", "numpy", "pillow")
-
-
-def run(
-    config: str | os.PathLike[str] | None = None,
-    *,
-    out: str | os.PathLike[str],
-    preset: str | None = None,
-    settings: Mapping[str, Any] | None = None,
-    progress: Listener | None = None,
-) -> Results:
-    """Simulate a federation into the folder `out`, or resume the run that it holds.
-
-    `settings` (nested, or by dotted key) override the TOML file `config`, which overrides the
-    preset. A finished run is only read.
-    """
-    started = time.monotonic()
-    folder = RunFolder(Path(out))
-    resolved = _resolve(folder, config, preset, flatten(settings or {}))
-    folder.check_fits(resolved)
-    if results := folder.read_results():
-        logger.info("This run has already finished.")
-        return results
-
-    general = resolved.general
-    device = pick_device(general.device)
-    with open_source(general.data) as catalogue:
-        chosen = select(catalogue, general, general.seed)
-        task_sizes(len(chosen.class_names), general.tasks)  # fails before the slow steps do
-        backbone = load_backbone(general.backbone, general.image_size, device, general.precision)
-        server = find_method(general.method).server(resolved.method, Common(backbone, general.seed))
-        logger.info("Reading %d training and %d test images.", len(chosen.train), len(chosen.test))
-        dataset = load_dataset(chosen, general.image_size)
-    simulation = _Simulation(resolved, server, dataset, folder, started)
-    with exclusive(folder.path):
-        folder.check_fits(resolved)  # again: another process may have taken it meanwhile
-        folder.write_config(resolved)
-        return simulation.finish(progress)
-
-
-def _resolve(
-    folder: RunFolder, config: str | os.PathLike[str] | None, preset: str | None, flags: Flat
-) -> Config[RunSettings]:
-    if config is None and preset is None and "data" not in flags and folder.config_file.is_file():
-        config = folder.config_file
-    file = read_file(Path(config)) if config is not None else {}
-    named_in_file = file.pop("preset", None)
-    preset = preset or named_in_file
-    return resolve(RunSettings, read_preset(str(preset)) if preset else {}, file, flags=flags)
 
 
 class _Account(Document):
@@ -99,19 +41,13 @@ class _Account(Document):
     confusion: list[tuple[int, int, int]] = Field(default_factory=list)
 
 
-class _Simulation:
+class Simulation:
     def __init__(
-        self,
-        config: Config[RunSettings],
-        server: Server,
-        dataset: Dataset,
-        folder: RunFolder,
-        started: float,
+        self, federation: Federation, dataset: Dataset, folder: RunFolder, started: float
     ) -> None:
-        self._config, self._server, self._folder = config, server, folder
-        self._backbone = server.backbone
-        self._scenario = Scenario(dataset, config.general)
-        self._skipped = dataset.skipped
+        self._federation, self._dataset, self._folder = federation, dataset, folder
+        self._server, self._backbone = federation.server, federation.backbone
+        self._scenario = Scenario(dataset, federation.config.general)
         self._clock = started
         self._account = _Account(
             weights_sha256=self._backbone.sha256, data_fingerprint=dataset.fingerprint()
@@ -121,14 +57,11 @@ class _Simulation:
         position = self._resume()
         tasks, done = self._scenario.tasks, self._account.tasks_done
         costs = [self._cost(task) for task in tasks]
-        share = (
-            position.rounds_done / self._server.rounds(tasks[done])
-            if position and position.briefing
-            else 0
-        )
-        meter = Meter(sum(costs), listener, sum(costs[:done]) + share * sum(costs[done : done + 1]))
+        spent = sum(costs[:done])
+        if position and position.rounds_done:
+            spent += costs[done] * position.rounds_done / self._server.rounds(tasks[done])
+        meter = Meter(sum(costs), listener, spent, "Preparing the model")
         with self._backbone.register_forward_hook(meter.count_passes):
-            meter.begin("Preparing the model")
             position = position or Position(self._server.initial_state())
             for task in tasks[done:]:
                 position = self._learn(task, position, meter)
@@ -141,10 +74,9 @@ class _Simulation:
         return results
 
     def _resume(self) -> Position | None:
-        saved = self._folder.checkpoint.load(self._server, _Account)
-        if saved is None:
+        account = self._folder.checkpoint.account(_Account)
+        if account is None:
             return None
-        position, account = saved
         for what, same in (
             ("backbone weights", account.weights_sha256 == self._account.weights_sha256),
             ("images", account.data_fingerprint == self._account.data_fingerprint),
@@ -156,7 +88,7 @@ class _Simulation:
                 )
         logger.info("Resuming after %d finished tasks.", account.tasks_done)
         self._account = account
-        return position
+        return self._folder.checkpoint.position(self._server)
 
     def _cost(self, task: Task) -> float:
         train, test = self._scenario.sizes(task)
@@ -164,13 +96,11 @@ class _Simulation:
 
     def _learn(self, task: Task, start: Position, meter: Meter) -> Position:
         account, server = self._account, self._server
-        shards = self._scenario.shards(task, self._backbone.device)
+        shards = self._scenario.shards(task)
         if start.briefing is None:
             account.tasks.append(_describe(task, shards))
         record = account.tasks[task.index]
-        site = find_method(self._config.general.method).site
-        make_site = partial(site, self._config.method, Common(self._backbone, server.seed))
-        transport = InProcessTransport(make_site, task, shards, account.traffic)
+        transport = self._federation.transport(task, shards, account.traffic)
 
         title, rounds = f"Task {task.index + 1}/{len(self._scenario.tasks)}", server.rounds(task)
         meter.begin(f"{title}, preparing")
@@ -205,27 +135,16 @@ class _Simulation:
         self._account.seconds += self._clock - before
 
     def _save_model(self, state: Record) -> None:
-        card = ModelCard(
-            backbone=BackboneCard.of(self._backbone),
-            preprocessing=Preprocessing.of(self._backbone),
-            method=self._config.general.method,
-            seed=self._server.seed,
-            settings=self._config.method.model_dump(),
-            tasks=[
-                TaskCard(
-                    classes=task.classes,
-                    images=dict(
-                        zip(
-                            task.classes, map(sum, zip(*task.site_images, strict=True)), strict=True
-                        )
-                    ),
-                )
-                for task in self._account.tasks
-            ],
-        )
-        classifier = self._server.classifier(state).to_tensors()
+        tasks = []
+        for task in self._account.tasks:
+            counts = torch.tensor(task.site_images).sum(0).tolist()
+            images = dict(zip(task.classes, counts, strict=True))
+            tasks.append(TaskCard(classes=task.classes, images=images))
+        history = History(self._dataset.train_digests.unique(), CalibrationSums.empty())
         save_model(
-            self._folder.model, card, {"classifier": classifier, "state": state.to_tensors()}
+            self._folder.model,
+            self._federation.card(tasks),
+            {"classifier": self._server.classifier(state), "state": state, "history": history},
         )
 
     def _results(self, state: Record) -> Results:
@@ -234,7 +153,7 @@ class _Simulation:
         matrix = [task.accuracy_by_task for task in account.tasks]
         prompts, total = self._server.trainable_parameters(state)
         return Results(
-            method=self._config.general.method,
+            method=self._federation.config.general.method,
             final_accuracy=account.tasks[-1].accuracy,
             mean_accuracy=fmean(task.accuracy for task in account.tasks),
             forgetting=metrics.forgetting(matrix),
@@ -249,7 +168,7 @@ class _Simulation:
             },
             tasks=account.tasks,
             confusion=account.confusion,
-            skipped_images=list(map(str, self._skipped)),
+            skipped_images=list(map(str, self._dataset.skipped)),
             weights_sha256=account.weights_sha256,
             data_fingerprint=account.data_fingerprint,
             device=self._backbone.device.type,

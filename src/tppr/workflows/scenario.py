@@ -10,6 +10,7 @@ from tppr.data.images import ImageSet
 from tppr.data.splits import class_order, split_among_sites, task_sizes
 from tppr.errors import TpprError, name_some
 from tppr.federation.roles import Shard, Task
+from tppr.federation.withholding import shareable_rows
 from tppr.seeding import numpy_stream
 
 
@@ -35,12 +36,17 @@ class Scenario:
                     f"Its classes are {name_some(task.class_names[task.known :])}"
                 )
 
-    def shards(self, task: Task, device: torch.device) -> list[Shard]:
+    def shards(self, task: Task) -> list[Shard]:
         settings, rows = self._settings, _rows_of(self._train, task)
-        stream = numpy_stream(settings.seed, "split", task.index)
-        labels = self._train.labels[rows].numpy()
-        parts = split_among_sites(labels, settings.clients, settings.beta, stream)
-        return [Shard(site, self._train[rows[own]].to(device)) for site, own in enumerate(parts)]
+        labels, stream = self._train.labels[rows], numpy_stream(settings.seed, "split", task.index)
+        parts = split_among_sites(labels.numpy(), settings.clients, settings.beta, stream)
+        shards = []
+        for site, own in enumerate(parts):
+            kept = shareable_rows(
+                labels[own], task.class_names, settings.min_count, f"Site {site + 1}"
+            )
+            shards.append(Shard(site, self._train[rows[own][kept]]))
+        return shards
 
     def test_images(self, task: Task) -> ImageSet:
         return self._test[_rows_of(self._test, task)]

@@ -1,0 +1,187 @@
+"""Time a TPPR round in a later task beside the literal round, and beside a large matrix product.
+
+python benchmarks/speed.py [--json] [--backbone NAME] [--image-size N] [--device NAME]
+"""
+
+import argparse
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.literal_round import LiteralSite
+from tppr.config import RunSettings, read_preset, resolve
+from tppr.data.images import ImageSet
+from tppr.data.procedural import dead_leaves
+from tppr.data.transforms import to_uint8
+from tppr.federation.averaging import Train
+from tppr.federation.roles import Common, Server, Shard, Site, Task
+from tppr.federation.transport import InProcessTransport, Traffic
+from tppr.methods.tppr import TpprSite
+from tppr.models.vit import PromptedViT
+from tppr.records import Record
+from tppr.seeding import torch_stream
+from tppr.workflows.assembly import Federation
+
+CLASSES = 8
+POOL = 8
+# Adam turns a gradient near zero into a full step of either sign, which magnifies rounding.
+TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.5}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--backbone", help="default: the small preset's, as for the next three")
+    parser.add_argument("--image-size", type=int)
+    parser.add_argument("--clients", type=int)
+    parser.add_argument(
+        "--batch", type=int, help="real images in a step; replayed ones scale along"
+    )
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--steps", type=int, default=2, help="for each site in a round")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--json", action="store_true")
+    return parser.parse_args()
+
+
+def make_federation(arguments: argparse.Namespace) -> Federation:
+    preset = read_preset("small")
+    names = ("backbone", "image_size", "clients", "device", "precision")
+    flags = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    if arguments.batch:
+        usual = resolve(RunSettings, preset, flags={}).method
+        replayed = arguments.batch * usual.lander.replay_batch // usual.train.batch
+        flags |= {"train.batch": arguments.batch, "lander.replay_batch": max(1, replayed)}
+    # The pool's quality and the whitening's have no bearing on a round's time.
+    quick = {"warmup_rounds": 0, "rounds": 1, "steps": 1, "batch": POOL}
+    flags |= {f"synthesis.{key}": value for key, value in quick.items()}
+    return Federation(resolve(RunSettings, preset, flags=flags | {"model.probe_images": POOL}))
+
+
+def open_second_task(server: Server) -> tuple[Task, Train, Record]:
+    names = tuple(map(str, range(2 * CLASSES)))
+    first = Task(0, names[:CLASSES], 0, tuple(range(CLASSES)))
+    second = Task(1, names, CLASSES, tuple(range(CLASSES, 2 * CLASSES)))
+    state, _ = server.open_task(server.initial_state(), first)
+    state, briefing = server.open_task(server.close_task(state, first), second)
+    return second, server.request(state, second, 0), briefing
+
+
+def make_shards(sites: int, images: int, device: torch.device) -> list[Shard]:
+    stream = torch_stream("benchmark")
+    labels = CLASSES + torch.arange(images) % CLASSES
+    sets = (ImageSet(to_uint8(dead_leaves(images, stream)), labels) for _ in range(sites))
+    return [Shard(site, data.to(device)) for site, data in enumerate(sets)]
+
+
+def flops_per_image(backbone: PromptedViT, prompts: torch.Tensor) -> int:
+    """Products that one more training image adds, forward and back. Nothing else is counted."""
+    aten = torch.ops.aten
+    cpu_attention = {
+        aten._scaled_dot_product_flash_attention_for_cpu: lambda *s, **_: sdpa_flop_count(*s[:3]),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+            lambda *s, **_: sdpa_backward_flop_count(*s[:4])
+        ),
+    }
+    totals = []
+    for count in (1, 2):
+        inputs = backbone.prepare(torch.zeros(count, 3, 32, 32))
+        with FlopCounterMode(display=False, custom_mapping=cpu_attention) as counter:
+            backbone.encode(
+                inputs, prompts[None].clone().requires_grad_(), {0: count}
+            ).sum().backward()
+        totals.append(counter.get_total_flops())
+    return totals[1] - totals[0]
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    def now() -> float:
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter()
+
+    start = now()
+    work()
+    return now() - start
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, object]:
+    federation = make_federation(arguments)
+    backbone, settings, general = (
+        federation.backbone,
+        federation.config.method,
+        federation.config.general,
+    )
+    device = backbone.device
+    task, request, briefing = open_second_task(federation.server)
+    shards = make_shards(general.clients, arguments.steps * settings.train.batch, device)
+    images = (
+        general.clients * arguments.steps * (settings.train.batch + settings.lander.replay_batch)
+    )
+    prompts: dict[type[Site], torch.Tensor] = {}
+
+    def round_of(kind: type[Site], shards: list[Shard]) -> Callable[[], None]:
+        def make_site(task: Task, briefing: Record) -> Site:
+            return kind(settings, Common(backbone, general.seed), task, briefing)
+
+        def play() -> None:
+            # A new site each time, so that ours pays for its teacher's pass over the pool.
+            total = InProcessTransport(make_site, task, shards, Traffic()).exchange(
+                briefing, 0, request
+            )
+            prompts[kind] = total.applied_to(request.weights)["prompts"]
+
+        return play
+
+    side = 2048 if device.type == "cpu" else 8192
+    matrix = torch.randn(side, side, device=device).to(backbone.dtype)
+    products = 4
+    for kind in (TpprSite, LiteralSite):
+        round_of(kind, make_shards(1, settings.train.batch, device))()
+    work = {
+        "product": lambda: [matrix @ matrix for _ in range(products)],
+        "ours": round_of(TpprSite, shards),
+        "literal": round_of(LiteralSite, shards),
+    }
+    work["product"]()
+    repeats = [
+        {k: seconds(job, device) for k, job in work.items()} for _ in range(arguments.repeats)
+    ]
+    product, ours, literal = (median(repeat[name] for repeat in repeats) for name in work)
+
+    step = prompts[LiteralSite] - request.weights["prompts"]
+    difference = float((prompts[TpprSite] - prompts[LiteralSite]).norm() / step.norm())
+    assert difference < TOLERANCE[backbone.dtype], f"the two rounds differ by {difference}"
+    peak = products * 2 * math.pow(side, 3) / product
+    achieved = images * flops_per_image(backbone, request.weights["prompts"]) / ours
+    return {
+        "backbone": backbone.name,
+        "image_size": backbone.image_size,
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else device.type,
+        "precision": str(backbone.dtype).removeprefix("torch."),
+        "threads": torch.get_num_threads(),
+        "images_per_round": images,
+        "images_per_second": round(images / ours, 2),
+        "literal_images_per_second": round(images / literal, 2),
+        "round_speedup": round(literal / ours, 3),
+        "gflops": round(achieved / 1e9, 1),
+        "matmul_peak_gflops": round(peak / 1e9, 1),
+        "share_of_matmul_peak": round(achieved / peak, 3),
+        "relative_prompt_difference": difference,
+    }
+
+
+if __name__ == "__main__":
+    options = parse_arguments()
+    figures = measure(options)
+    table = "\n".join(f"{name:<28}{value}" for name, value in figures.items())
+    print(json.dumps(figures) if options.json else table)

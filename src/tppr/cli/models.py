@@ -1,0 +1,123 @@
+"""Commands for a model folder."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import tppr
+from tppr.cli import options
+from tppr.cli.options import flag
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The model folder.")]
+Weights = Annotated[
+    str | None, flag("NAME_OR_FOLDER", "Where the model's backbone is now, if it has moved.")
+]
+_FORMAT = typer.Option("--format", case_sensitive=False, help="How to print the result.")
+
+
+def learn(
+    model: Model,
+    sites: Annotated[
+        list[str],
+        typer.Option(
+            "--site", metavar="SOURCE", help="A site's folder, zip or CSV; may be repeated."
+        ),
+    ],
+    method: options.Method = None,
+    backbone: options.Backbone = None,
+    image_size: options.ImageSize = None,
+    rounds: options.Rounds = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Create a model from the sites' images, or teach it more.
+
+    A new model uses the method moments on facebook/dinov2-small at 112 px. An existing one keeps
+    its settings. After an interruption, the same command resumes.
+    """
+    from tppr.cli.display import showing_progress
+
+    settings = options.given_settings(
+        assignments,
+        method=method,
+        backbone=backbone,
+        image_size=image_size,
+        rounds=rounds,
+        seed=seed,
+        device=device,
+    )
+    with showing_progress() as progress:
+        learned = tppr.learn(model, sites, settings=settings, progress=progress)
+    _print_model(learned)
+
+
+def predict(
+    model: Model,
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Images, folders or zips.")],
+    top: Annotated[int, typer.Option(metavar="K", help="Classes to list for each image.")] = 1,
+    style: Annotated[Literal["table", "csv", "json"], _FORMAT] = "table",
+    backbone: Weights = None,
+    device: options.Device = None,
+) -> None:
+    """Name the class of each image."""
+    from tppr.cli.display import showing_progress
+    from tppr.reporting.predictions import WRITERS
+
+    with showing_progress() as progress:
+        predictions = tppr.predict(
+            model, paths, top=top, backbone=backbone, device=device or "auto", progress=progress
+        )
+    WRITERS[style](predictions, sys.stdout)
+
+
+def evaluate(
+    model: Model,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="Labelled images.")],
+    style: Annotated[Literal["table", "json"], _FORMAT] = "table",
+    backbone: Weights = None,
+    device: options.Device = None,
+) -> None:
+    """Show the accuracy by class, and the commonest confusions."""
+    from tppr.cli.display import plain_console, showing_progress
+    from tppr.reporting.tables import evaluation_summary
+
+    with showing_progress() as progress:
+        result = tppr.evaluate(
+            model, source, backbone=backbone, device=device or "auto", progress=progress
+        )
+    if style == "json":
+        typer.echo(json.dumps(asdict(result), indent=2))
+    else:
+        plain_console().print(evaluation_summary(result))
+
+
+def info(model: Model) -> None:
+    """Show the classes, when each was learned, and from how many images."""
+    _print_model(tppr.info(model))
+
+
+def export(
+    model: Model,
+    onnx: Annotated[Path, flag("FILE", "The ONNX file to write.")],
+    backbone: Weights = None,
+) -> None:
+    """Write the whole model as one ONNX file."""
+    tppr.export(model, onnx, backbone=backbone)
+    typer.echo(f"Wrote {onnx}")
+
+
+def restore(model: Model) -> None:
+    """Go back to the version before the last learn. Run it again to undo that."""
+    _print_model(tppr.restore(model))
+
+
+def _print_model(model: "tppr.ModelInfo") -> None:
+    from tppr.cli.display import plain_console
+    from tppr.reporting.tables import model_summary
+
+    plain_console().print(model_summary(model))

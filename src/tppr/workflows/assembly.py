@@ -1,0 +1,46 @@
+"""Put a method, a backbone and their settings together, for simulating and for teaching alike."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tppr.config import Config
+from tppr.devices import pick_device
+from tppr.federation.roles import Common, Shard, Task
+from tppr.federation.transport import InProcessTransport, Traffic
+from tppr.methods import find_method
+from tppr.models.vit import PromptedViT, load_backbone
+from tppr.storage.model_folder import BackboneCard, ModelCard, Preprocessing, TaskCard
+
+
+class Federation:
+    """A method's server, and its sites in this process."""
+
+    def __init__(self, config: Config[Any], backbone: PromptedViT | None = None) -> None:
+        setup = config.general
+        self.config = config
+        self.method = find_method(setup.method)
+        self.backbone = backbone or load_backbone(
+            setup.backbone, setup.image_size, pick_device(setup.device), setup.precision
+        )
+        common = Common(self.backbone, setup.seed)
+        self.server = self.method.server(config.method, common)
+        self.make_site = partial(self.method.site, config.method, common)
+
+    def transport(
+        self, task: Task, shards: Sequence[Shard], traffic: Traffic
+    ) -> InProcessTransport:
+        resident = [Shard(shard.site, shard.data.to(self.backbone.device)) for shard in shards]
+        return InProcessTransport(self.make_site, task, resident, traffic)
+
+    def card(self, tasks: list[TaskCard], **more: Any) -> ModelCard:
+        return ModelCard(
+            backbone=BackboneCard.of(self.backbone),
+            preprocessing=Preprocessing.of(self.backbone),
+            method=self.config.general.method,
+            seed=self.config.general.seed,
+            min_count=self.config.general.min_count,
+            settings=self.config.method.model_dump(),
+            tasks=tasks,
+            **more,
+        )

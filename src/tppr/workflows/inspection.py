@@ -1,0 +1,53 @@
+"""What a model knows, and since when."""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from tppr.storage.files import StrPath
+from tppr.storage.model_folder import read_card, verify
+
+
+@dataclass(frozen=True)
+class ClassInfo:
+    name: str
+    task: int
+    """The lesson that introduced it, counted from 1."""
+    learned_at: datetime | None
+    """None if that was part of a simulation."""
+    images: int
+    """Over all sites and all lessons."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    method: str
+    backbone: str
+    image_size: int
+    classes: list[ClassInfo]
+    tasks: int
+    calibrated: bool
+    can_restore: bool
+
+
+def info(model: StrPath) -> ModelInfo:
+    """Describe a model folder, after checking that its files are whole."""
+    card = read_card(Path(model))
+    verify(Path(model), card)
+    images: Counter[str] = Counter()
+    for task in card.tasks:
+        images.update(task.images)
+    return ModelInfo(
+        method=card.method,
+        backbone=card.backbone.name,
+        image_size=card.preprocessing.image_size,
+        classes=[
+            ClassInfo(name, number, task.learned_at, images[name])
+            for number, task in enumerate(card.tasks, 1)
+            for name in task.classes
+        ],
+        tasks=len(card.tasks),
+        calibrated=card.temperature is not None,
+        can_restore=card.previous is not None,
+    )

@@ -1,0 +1,70 @@
+"""A saved model, ready to classify."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tppr.config import Setup, validate
+from tppr.data.catalogue import Entry, Pixels
+from tppr.data.images import Skipped, decode_each
+from tppr.devices import pick_device
+from tppr.errors import TpprError
+from tppr.models.classifier import Classifier
+from tppr.models.vit import load_backbone
+from tppr.progress import Listener, Meter
+from tppr.storage.files import StrPath
+from tppr.storage.model_folder import read_card, read_part
+
+
+class Scored(NamedTuple):
+    entry: Entry
+    pixels: Pixels
+    probabilities: Tensor
+
+
+class Predictor:
+    def __init__(self, model: StrPath, backbone: StrPath | None, device: str) -> None:
+        self.folder = Path(model)
+        self.card = card = read_card(self.folder)
+        place = pick_device(validate(Setup, {"device": device}).device)
+        self.classifier = Classifier.from_tensors(read_part(self.folder, card, "classifier")).to(
+            place
+        )
+        name = str(backbone or card.backbone.name)
+        if Path(name).is_absolute() and not Path(name).exists():
+            raise TpprError(f"The backbone is not at '{name}'. Say where it is with --backbone.")
+        # Always fp32, so that a score is the same on every device.
+        self.backbone = load_backbone(name, card.preprocessing.image_size, place, "fp32")
+        card.check_backbone(self.backbone)
+
+    def probabilities(self, features: Tensor) -> Tensor:
+        return (self.classifier.logits(features) / (self.card.temperature or 1.0)).softmax(-1)
+
+    def score(
+        self, entries: Sequence[Entry], skipped: list[Skipped], listener: Listener | None
+    ) -> Iterator[Scored]:
+        """Stream the readable images in order, and add the others to `skipped`."""
+        meter = Meter(len(entries), listener, activity="Classifying")
+        batch: list[tuple[Entry, Pixels]] = []
+        for entry, pixels in decode_each(entries, self.backbone.image_size):
+            if isinstance(pixels, Skipped):
+                skipped.append(pixels)
+            else:
+                batch.append((entry, pixels))
+            if len(batch) == self.backbone.images_per_pass:
+                yield from self._score_batch(batch)
+                meter.advance(len(batch))
+                batch = []
+        if batch:
+            yield from self._score_batch(batch)
+
+    @torch.no_grad()
+    def _score_batch(self, batch: list[tuple[Entry, Pixels]]) -> list[Scored]:
+        # One by one, since small images keep their own sizes until here.
+        images = (torch.tensor(pixels).permute(2, 0, 1)[None] for _, pixels in batch)
+        inputs = torch.cat([self.backbone.prepare(image) for image in images])
+        scores = self.probabilities(self.backbone(inputs, self.classifier.prompts)).cpu()
+        return [Scored(*item, own) for item, own in zip(batch, scores, strict=True)]

@@ -11,6 +11,7 @@ FORMS = {
     "more columns": 'id,LABEL,note,path\n1,Café,"a, b\nc",img/a.png\n2,"dog",,img\\b 2.png\n',
     "no header": "img/a.png,Café\nimg/b 2.png,dog\n",
     "other language": "sep=;\nKlasse;Bild\nCafé;img/a.png\ndog;img/b 2.png\n",
+    "padded": "path,label\nimg/a.png\0,Café\u200b\nimg/b 2.png,\x1b[32mdog\x1b[0m\n",
     "joined files": "path,label\nimg/a.png,Café\npath,label\nimg/b 2.png,dog\n",
 }
 

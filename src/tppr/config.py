@@ -35,21 +35,26 @@ class Setup(Section):
     """What every federation needs, simulated or not."""
 
     method: Annotated[str, AnyCase] = "tppr"
+    """The learning method."""
     backbone: str = Field(default="facebook/dinov2-small", min_length=1)
     """A ViT or DINOv2 model, by hub name or folder."""
     image_size: int = Field(default=224, ge=1, le=1024)
     """Side of the backbone's input in pixels: a multiple of its patch size."""
     seed: int = Field(default=2023, ge=0, lt=2**32)
+    """Of all random choices."""
     min_count: int = Field(default=1, ge=1)
     """A site withholds a class of which it has fewer images: a sum of few says much about each."""
     device: Annotated[DeviceName, AnyCase] = "auto"
+    """The default takes a GPU if there is one."""
     precision: Annotated[Precision, AnyCase] = "auto"
     """Of the backbone's matrix products. "auto" is bf16 on a GPU that has it, else fp32."""
 
 
 class RunSettings(Setup, DataSettings):
     tasks: int = Field(default=5, ge=1)
+    """Steps in which the classes arrive."""
     clients: int = Field(default=5, ge=1, le=100_000)
+    """Simulated sites."""
     beta: float | Literal["iid"] = 0.5
     """Dirichlet concentration of the label skew between clients (smaller is more), or "iid"."""
 

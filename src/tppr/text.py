@@ -40,3 +40,8 @@ def from_cell(cell: str) -> str:
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def storable(text: str) -> str:
+    """Spell out the bytes of a file name that are not UTF-8, which JSON could not hold."""
+    return text.encode(errors="backslashreplace").decode()

@@ -15,6 +15,7 @@ from torch import Tensor
 from tppr.data.catalogue import Entry, Pixels
 from tppr.data.decoding import UnreadableImage, decode, enlarge
 from tppr.progress import Meter
+from tppr.text import storable
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Skipped:
     reason: str
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.reason})"
+        return f"{storable(self.name)} ({self.reason})"
 
 
 def warn_of_skipped(skipped: list[Skipped]) -> None:

@@ -5,7 +5,12 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+from tppr.text import storable
+
 logger = logging.getLogger(__name__)
+
+# Left behind by exports and by pasting: NUL, zero-width space, byte-order mark, colour codes.
+_INVISIBLE = re.compile(r"[\0\u200b\ufeff]|\x1b\[[\d;]*m")
 
 
 def name_key(name: str) -> str:
@@ -13,9 +18,7 @@ def name_key(name: str) -> str:
 
 
 def tidy(spelling: str) -> str:
-    """Bytes of a folder name that are not UTF-8 are spelt out, so that the name can be stored."""
-    storable = re.sub("[\u200b\ufeff]", "", spelling).encode(errors="backslashreplace").decode()
-    return " ".join(unicodedata.normalize("NFC", storable).split())
+    return " ".join(unicodedata.normalize("NFC", storable(_INVISIBLE.sub("", spelling))).split())
 
 
 class ClassIndex:

@@ -36,7 +36,7 @@ def list_unlabelled(name: str, resources: ExitStack) -> list[Entry]:
 
 
 def _list(name: str, resources: ExitStack) -> Catalogue:
-    if name == digits.NAME:
+    if name == digits.NAME or (name.lower() == digits.NAME and not Path(name).exists()):
         return digits.read_digits()
     path = Path(name)
     if hub.is_repository_name(name) and not path.parent.exists():

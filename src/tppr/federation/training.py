@@ -32,11 +32,15 @@ class TrainSettings(Section):
     batch: int = Field(default=16, ge=1, le=4096)
     """Most real images in a step."""
     prompt_optimizer: Optimizer = "adam"
+    """Fresh in every round."""
     prompt_lr: float = Field(default=0.003, ge=0)
+    """Learning rate of the prompts."""
     later_prompt_scale: float = Field(default=1.0, ge=0)
     """Multiplies `prompt_lr` from the second task on."""
     head_optimizer: Optimizer = "sgd"
+    """Fresh in every round."""
     head_lr: float = Field(default=0.01, ge=0)
+    """Learning rate of the head."""
     momentum: float = Field(default=0.0, ge=0, lt=1)
     """For SGD."""
     schedule: Literal["constant", "cosine"] = "constant"

@@ -37,6 +37,7 @@ class TpprOptions(Section):
     first_block: int = Field(default=6, ge=0)
     """u_s: the first projected block, counted from 0; this many blocks train freely."""
     rank_rule: RankRule = "energy"
+    """How many directions to protect."""
     energy: float = Field(default=0.95, ge=0, le=1)
     """Share of the pool's token energy that the "energy" rule protects. 0 protects nothing."""
     unit_rows: bool = False

@@ -33,12 +33,15 @@ class SynthesisSettings(Section):
     channels: int = Field(default=16, ge=1, le=512)
     """Width of the generator's last stage."""
     batch: int = Field(default=32, ge=2, le=4096)
+    """Images made in a round."""
     warmup_rounds: int = Field(default=1, ge=0)
     """Rounds that train the generator before its images are kept."""
     rounds: int = Field(default=4, ge=1)
+    """Rounds whose best batch joins the pool."""
     steps: int = Field(default=15, ge=1)
     """Generator steps in a round."""
     generator_lr: float = Field(default=0.02, gt=0)
+    """For Adam, with betas (0.5, 0.999)."""
     statistics_lr: float = Field(default=0.01, ge=0)
     """For the learnable data statistics μ and σ."""
     class_weight: float = Field(default=0.5, ge=0)
@@ -48,8 +51,11 @@ class SynthesisSettings(Section):
     adversarial_after: int = Field(default=3, ge=1)
     """Kept rounds that the student learns from before the adversarial term starts."""
     student_steps: int = Field(default=5, ge=1)
+    """After each kept round."""
     student_batch: int = Field(default=16, ge=1)
+    """Pool images in a student's step."""
     student_lr: float = Field(default=0.003, gt=0)
+    """For Adam."""
     augment: Augmentation = Augmentation()
     """Applied to generated images before the teacher sees them."""
 

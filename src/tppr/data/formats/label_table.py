@@ -34,7 +34,7 @@ class _Layout(NamedTuple):
 
 
 def read_label_table(file: Path) -> Catalogue:
-    text = read_text(file, _MAX_BYTES)
+    text = read_text(file, _MAX_BYTES).replace("\0", "")
     layout = _find_layout(file, text)
     classes, entries, ignored = ClassIndex(), [], []
     try:

@@ -1,0 +1,30 @@
+import json
+import re
+from pathlib import Path
+
+from tppr.config import RunSettings, flatten, keys_of
+from tppr.methods import all_methods
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_settings_page_lists_every_key_with_its_default():
+    page = (ROOT / "docs/settings.md").read_text()
+    listed = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", page, re.MULTILINE))
+    keys = set(keys_of(RunSettings))
+    for method in all_methods().values():
+        defaults = flatten(method.settings().model_dump())
+        assert {key: json.loads(listed[key].strip("`")) for key in defaults} == defaults
+        keys |= defaults.keys()
+    assert listed.keys() == keys
+
+
+def test_links_between_pages_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [
+        (page, link)
+        for page in pages
+        for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())
+    ]
+    assert links
+    assert [link for page, link in links if not (page.parent / link).exists()] == []

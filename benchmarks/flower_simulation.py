@@ -37,7 +37,10 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
 }
-OURS = "import json, sys, tppr; tppr.run(out=sys.argv[2], preset='small', settings=json.loads(sys.argv[1]))"
+OURS = (
+    "import json, sys, tppr; "
+    "tppr.run(out=sys.argv[2], preset='small', settings=json.loads(sys.argv[1]))"
+)
 FLOWER = "import sys; from benchmarks.flower_app import main; main(*sys.argv[1:])"
 
 

@@ -39,7 +39,7 @@ class LiteralSite(TpprSite):
     ) -> Iterator[Update]:
         for shard in shards:
             weights = {name: t.clone().requires_grad_() for name, t in request.weights.items()}
-            optimizers = self.fresh_optimizers([weights], round_index)
+            optimizers = self.fresh_optimizers(weights, round_index)
             losses = []
             for batch in self.batches(shard, round_index):
                 prompts = self.prompts(weights)

@@ -65,15 +65,23 @@ def test_traffic_is_the_size_of_what_crossed(backbone, tiny_settings):
 
 @pytest.mark.parametrize("method", all_methods())
 class TestEveryMethod:
-    def test_sites_in_one_pass_equal_sites_in_turn(self, backbone, tiny_settings, method):
-        federation = Federation(backbone, tiny_settings, method=method, tasks=2)
+    @pytest.mark.parametrize("room", [17, 1000])
+    def test_sites_in_one_pass_equal_sites_in_turn(
+        self, backbone, tiny_settings, method, room, monkeypatch
+    ):
+        monkeypatch.setattr(type(backbone), "images_per_pass", room)
+        federation = Federation(backbone, tiny_settings, method=method, tasks=2, clients=6)
         for task, (opened, *_) in zip(federation.tasks, federation.learn(), strict=True):
             site, shards = federation.make_site(task, opened.briefing), federation.shards(task)
+            shards = [shard for shard in shards if len(shard.data)]
             request = federation.server.request(opened.state, task, 0)
-            together = [reply.to_tensors() for reply in site.respond(0, request, shards)]
-            # In reverse, which also shows that no site's reply depends on another's.
-            in_turn = [next(iter(site.respond(0, request, [shard]))) for shard in shards[::-1]]
-            assert_close(together, [r.to_tensors() for r in in_turn[::-1]], atol=1e-4, rtol=1e-3)
+            together, in_turn = Total(), Total()
+            for reply in site.respond(0, request, shards):
+                together.add(reply)
+            for shard in shards[::-1]:
+                in_turn.add(*site.respond(0, request, [shard]))
+            found, expected = together.result().to_tensors(), in_turn.result().to_tensors()
+            assert_close(found, expected, atol=1e-4, rtol=1e-3)
 
     def test_a_task_resumes_exactly_from_every_position(self, backbone, tiny_settings, method):
         federation = Federation(backbone, tiny_settings, method=method, tasks=2)

@@ -7,7 +7,7 @@ FORMS = {
     "clean": "path,label\nimg/a.png,Café\nimg/b 2.png,dog\n",
     "semicolons": "path;label\r\nimg/a.png;Café\r\nimg/b 2.png;dog",
     "tabs": "Path\tLabel\nimg/a.png\tCafé\nimg/b 2.png\tdog\n",
-    "title and gaps": "Our photos,\n,\n\nFile name, Class \nimg/a.png , Café\n,\nimg/b 2.png,dog\n2 photos,\n",
+    "title": "Photos,\n,\n\nFile name, Class \nimg/a.png , Café\n,\nimg/b 2.png,dog\n2 in all,\n",
     "more columns": 'id,LABEL,note,path\n1,Café,"a, b\nc",img/a.png\n2,"dog",,img\\b 2.png\n',
     "no header": "img/a.png,Café\nimg/b 2.png,dog\n",
     "other language": "sep=;\nKlasse;Bild\nCafé;img/a.png\ndog;img/b 2.png\n",

@@ -16,7 +16,10 @@ from tppr.errors import TpprError
 
 @contextmanager
 def open_source(name: str) -> Iterator[Catalogue]:
-    """List a folder, an archive, a CSV, a hub data set or "digits". Read its entries inside the block."""
+    """List a folder, an archive, a CSV, a hub data set or "digits".
+
+    Its entries can be read until the block ends.
+    """
     with ExitStack() as resources:
         yield _list(name, resources)
 

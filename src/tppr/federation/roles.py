@@ -110,7 +110,7 @@ class Site(ABC):
 
     @abstractmethod
     def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterable[Record]:
-        """One reply for each shard, made from that shard alone.
+        """One reply for each shard, made from that shard alone, in any order.
 
         A real site has one shard. A simulation passes all, so that they can share passes through
         the backbone; yield the replies as they are ready, so that memory stays flat.

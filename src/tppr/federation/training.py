@@ -3,8 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -67,6 +66,18 @@ class Batch:
     """Where the replayed images are in the method's pool."""
 
 
+@dataclass(eq=False)
+class _Trainee:
+    """One site in the middle of its round."""
+
+    weights: Tensors
+    optimizers: list[torch.optim.Optimizer]
+    share: int
+    batch: Batch
+    later_batches: Iterator[Batch]
+    losses: list[Tensor] = field(default_factory=list)
+
+
 class TrainingSite(Site):
     """Subclasses give the loss, and may change the batches, the prompts read, or the steps taken.
 
@@ -107,51 +118,65 @@ class TrainingSite(Site):
                 yield Batch(inputs, data.labels[rows], log_prior, shard.site, rows)
 
     def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
-        # Twice the batch leaves room for replayed images.
-        together = max(1, self.backbone.images_per_pass // (2 * self.settings.train.batch))
-        for first in range(0, len(shards), together):
-            yield from self._train(request.weights, shards[first : first + together], round_index)
+        """Train as many sites at once as fill a backbone pass; when one ends, the next steps in.
 
-    def _train(self, start: Tensors, shards: Sequence[Shard], round_index: int) -> Iterator[Update]:
-        """Train the shards' sites in lockstep, with one backbone pass for all of them a step."""
-        models = [{name: t.clone().requires_grad_() for name, t in start.items()} for _ in shards]
-        optimizers = self.fresh_optimizers(models, round_index)
-        losses: list[list[Tensor]] = [[] for _ in shards]
-        for batches in zip_longest(*(self.batches(shard, round_index) for shard in shards)):
-            # A site that has run out of batches gets no gradient, and optimisers pass it over.
-            active = [(i, batch) for i, batch in enumerate(batches) if batch is not None]
-            counts = [len(batch.inputs) for _, batch in active]
-            features = self.backbone(
-                torch.cat([batch.inputs for _, batch in active]),
-                torch.stack([self.prompts(models[i]) for i, _ in active]),
-                counts,
-            )
-            step_losses = [
-                self.loss(models[i], own, batch)
-                for (i, batch), own in zip(active, features.split(counts), strict=True)
-            ]
-            torch.autograd.backward(step_losses)
-            for optimizer in optimizers:
+        The largest go first, so that none is left to finish alone.
+        """
+        largest_first = sorted(shards, key=lambda shard: len(shard.data), reverse=True)
+        waiting = (self._begin(shard, request.weights, round_index) for shard in largest_first)
+        active: list[_Trainee] = []
+        upcoming = next(waiting, None)
+        while upcoming or active:
+            while upcoming and (not active or self._fit_one_pass([*active, upcoming])):
+                active.append(upcoming)
+                upcoming = next(waiting, None)
+            self._step(active, request.weights)
+            for trainee in list(active):
+                if batch := next(trainee.later_batches, None):
+                    trainee.batch = batch
+                else:
+                    active.remove(trainee)
+                    loss = torch.stack(trainee.losses).mean()
+                    yield Update.of(request.weights, trainee.weights, loss, trainee.share)
+
+    def _begin(self, shard: Shard, start: Tensors, round_index: int) -> _Trainee:
+        weights = {name: tensor.clone().requires_grad_() for name, tensor in start.items()}
+        share = len(shard.data) if self.settings.train.weighted_average else 1
+        batches = self.batches(shard, round_index)
+        optimizers = self.fresh_optimizers(weights, round_index)
+        return _Trainee(weights, optimizers, share, next(batches), batches)
+
+    def _fit_one_pass(self, trainees: list[_Trainee]) -> bool:
+        return sum(len(t.batch.inputs) for t in trainees) <= self.backbone.images_per_pass
+
+    def _step(self, trainees: list[_Trainee], start: Tensors) -> None:
+        counts = [len(trainee.batch.inputs) for trainee in trainees]
+        features = self.backbone(
+            torch.cat([trainee.batch.inputs for trainee in trainees]),
+            torch.stack([self.prompts(trainee.weights) for trainee in trainees]),
+            counts,
+        )
+        losses = [
+            self.loss(trainee.weights, own, trainee.batch)
+            for trainee, own in zip(trainees, features.split(counts), strict=True)
+        ]
+        torch.autograd.backward(losses)
+        for trainee, loss in zip(trainees, losses, strict=True):
+            for optimizer in trainee.optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
             with torch.no_grad():
-                for (i, _), loss in zip(active, step_losses, strict=True):
-                    self.constrain(models[i], start)
-                    losses[i].append(loss.detach())
-        for shard, model, own_losses in zip(shards, models, losses, strict=True):
-            share = len(shard.data) if self.settings.train.weighted_average else 1
-            yield Update.of(start, model, torch.stack(own_losses).mean(), share)
+                self.constrain(trainee.weights, start)
+            trainee.losses.append(loss.detach())
 
-    def fresh_optimizers(
-        self, models: list[Tensors], round_index: int
-    ) -> list[torch.optim.Optimizer]:
+    def fresh_optimizers(self, weights: Tensors, round_index: int) -> list[torch.optim.Optimizer]:
         train: TrainSettings = self.settings.train
         decay = 1.0
         if train.schedule == "cosine":
             decay = (1 + math.cos(math.pi * round_index / self.settings.rounds)) / 2
         groups: dict[Optimizer, list[dict[str, Any]]] = {"adam": [], "sgd": []}
         for name, (kind, rate) in self.optimizers().items():
-            groups[kind].append({"params": [model[name] for model in models], "lr": decay * rate})
+            groups[kind].append({"params": [weights[name]], "lr": decay * rate})
         optimizers: list[torch.optim.Optimizer] = []
         if groups["adam"]:
             fused = self.backbone.device.type in ("cpu", "cuda")

@@ -50,7 +50,7 @@ class LanderOptions(Section):
     """λ_ltc: of the pull towards the label's text embedding."""
     radius: float = Field(default=0.015, ge=0)
     """r: the mean squared distance from the embedding within which that pull stops."""
-    feature_weight: float = Field(default=0.0, ge=0)
+    feature_weight: float = Field(default=1.0, ge=0)
     """Of the squared distance to the teacher's unit features on the pool. LANDER has none."""
     map_lr: float = Field(default=0.001, ge=0)
     """For the map from features to text space, which uses the prompts' kind of optimiser."""

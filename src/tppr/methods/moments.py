@@ -34,7 +34,7 @@ class MomentsOptions(Section):
     """As `model.whitening_floor`, for that head."""
     old_classes: bool = True
     """Let known classes' means compete in that head, so that new classes move clear of them."""
-    drift_weight: float = Field(default=1.0, ge=0)
+    drift_weight: float = Field(default=0.2, ge=0)
     """From the second task on: of the squared distance that features move, over their variance."""
     drift_ridge: float = Field(default=100.0, gt=0)
     """Holds the drift map to the identity, as if this many more images had not moved."""

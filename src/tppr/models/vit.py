@@ -22,7 +22,7 @@ from tppr.models.pretrained import Pretrained, read_pretrained
 from tppr.models.workers import run_in_parts
 
 # Tokens for one thread at a time: enough for full-speed products, few enough for its cache.
-_MOST_TOKENS_PER_THREAD = 1100
+_MOST_TOKENS_PER_THREAD = 650
 _FEWEST_TOKENS_PER_THREAD = 128
 # Keeps a GPU busy, and with gradients takes about 5 GB on ViT-B in bf16.
 _TOKENS_PER_GPU_PASS = 16384

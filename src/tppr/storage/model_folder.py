@@ -97,7 +97,7 @@ class ModelCard(Document):
     def check_backbone(self, backbone: PromptedViT) -> None:
         if backbone.sha256 != self.backbone.sha256:
             raise TpprError(
-                f"The backbone '{backbone.name}' has other weights (SHA-256 {backbone.sha256[:12]}…) "
+                f"The backbone '{backbone.name}' has other weights ({backbone.sha256[:12]}…) "
                 f"than this model was taught on ({self.backbone.sha256[:12]}…). "
                 "Give a folder with those weights as --backbone."
             )

@@ -67,7 +67,7 @@ def predict(
     device: str = "auto",
     progress: Listener | None = None,
 ) -> list[Prediction]:
-    """Return the `top` likeliest classes, best first, of each image file, folder or zip in `paths`."""
+    """Return the `top` likeliest classes, best first, of each image in `paths`."""
     if top < 1:
         raise TpprError(f"top must be at least 1; got {top}.")
     predictions: list[Prediction] = []

@@ -85,6 +85,18 @@ def test_an_unlabelled_test_folder_gives_way_to_val(tmp_path):
     assert counts(load(tmp_path)) == [{"red": 3}, {"red": 2}]
 
 
+def test_a_lone_folder_of_folders_is_not_guessed_at_where_one_class_would_do(tmp_path):
+    def classes(source):
+        with open_source(str(source), maybe_one_class=True) as found:
+            return found.class_names
+
+    assert classes(write_classes(tmp_path / "a", {"cat/2024": 2})) == ["cat"]
+    assert classes(write_classes(tmp_path / "b", {"b/cat": 2, "b/dog": 2})) == ["cat", "dog"]
+    assert classes(write_zip(tmp_path / "c.zip", {"site/cat/2024/a.png": RED})) == ["cat"]
+    with pytest.raises(TpprError, match="holds only 'cat', with the folders 2024, 2025"):
+        classes(write_classes(tmp_path / "d", {"cat/2024": 2, "cat/2025": 2}))
+
+
 def test_train_can_be_a_class(tmp_path):
     assert load(write_classes(tmp_path, {"train": 2, "bus": 2})).class_names == ["bus", "train"]
 

@@ -10,8 +10,7 @@ class TpprError(Exception):
 class Diverged(TpprError):
     def __init__(self, where: str) -> None:
         super().__init__(
-            f"The loss stopped being finite {where}. Lower the learning rates or the loss weights, "
-            "and start again in a new folder."
+            f"The loss stopped being finite {where}. Lower the learning rates or the loss weights."
         )
 
 

@@ -15,13 +15,13 @@ from tppr.errors import TpprError
 
 
 @contextmanager
-def open_source(name: str) -> Iterator[Catalogue]:
+def open_source(name: str, maybe_one_class: bool = False) -> Iterator[Catalogue]:
     """List a folder, an archive, a CSV, a hub data set or "digits".
 
     Its entries can be read until the block ends.
     """
     with ExitStack() as resources:
-        yield _list(name, resources)
+        yield _list(name, resources, maybe_one_class)
 
 
 def list_unlabelled(name: str, resources: ExitStack) -> list[Entry]:
@@ -38,7 +38,7 @@ def list_unlabelled(name: str, resources: ExitStack) -> list[Entry]:
     return entries
 
 
-def _list(name: str, resources: ExitStack) -> Catalogue:
+def _list(name: str, resources: ExitStack, maybe_one_class: bool) -> Catalogue:
     if name == digits.NAME or (name.lower() == digits.NAME and not Path(name).exists()):
         return digits.read_digits()
     path = Path(name)
@@ -68,4 +68,4 @@ def _list(name: str, resources: ExitStack) -> Catalogue:
         if not path.is_dir():
             raise TpprError(f"'{name}' holds parquet files. Unpack it and give the folder.")
         return read_parquet(path, tables)
-    return read_class_folders(tree)
+    return read_class_folders(tree, maybe_one_class)

@@ -31,11 +31,20 @@ from tppr.seeding import torch_stream
 from tppr.settings import Section
 
 
-class FinetuneSettings(Section):
+class PromptedSettings(Section):
     rounds: int = Field(default=6, ge=1)
     """Rounds in each task."""
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
+
+
+class PlainModelSettings(ModelSettings):
+    # The background class is a defence against forgetting, and the published baseline has none.
+    background: float = Field(default=-1.0, ge=-1, le=1)
+
+
+class FinetuneSettings(PromptedSettings):
+    model: PlainModelSettings = PlainModelSettings()
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class FinetuneBriefing(Record):
 
 
 class FinetuneServer(Server):
-    settings: FinetuneSettings
+    settings: PromptedSettings
     state_type: type[Record] = FinetuneState
     briefing_type: type[Record] = FinetuneBriefing
 
@@ -95,7 +104,7 @@ class FinetuneServer(Server):
 
 
 class FinetuneSite(TrainingSite):
-    settings: FinetuneSettings
+    settings: PromptedSettings
 
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
         return self.task_loss(directions(features, self.briefing.whitening), weights[HEAD], batch)

@@ -18,14 +18,15 @@ from torch import Tensor
 
 from tppr.data.transforms import augment, to_uint8
 from tppr.devices import upload
+from tppr.errors import TpprError
 from tppr.federation.roles import Common, Method, Shard, Task
 from tppr.federation.training import Batch, Optimizer
 from tppr.methods.finetune import (
     FinetuneBriefing,
     FinetuneServer,
-    FinetuneSettings,
     FinetuneSite,
     FinetuneState,
+    PromptedSettings,
 )
 from tppr.models.anchored import TEXT_MAP, Outputs, bounding_loss, new_text_map, read_out
 from tppr.models.distillation import soft_cross_entropy
@@ -60,7 +61,7 @@ class LanderOptions(Section):
     """Stored views of each pool image: itself, then augmented ones. The teacher sees each once."""
 
 
-class LanderSettings(FinetuneSettings):
+class LanderSettings(PromptedSettings):
     text: TextSettings = TextSettings()
     lander: LanderOptions = LanderOptions()
     synthesis: SynthesisSettings = SynthesisSettings()
@@ -105,6 +106,8 @@ class LanderServer(FinetuneServer):
         )
 
     def open_task(self, state: Any, task: Task) -> tuple[Any, Any]:
+        if state.anchors.shape[1] != self._encoder.width:
+            raise TpprError(f"'{self.settings.text.encoder}' is not this model's text encoder.")
         teacher: Tensors = {}
         pool = torch.zeros(0, dtype=torch.uint8)
         if task.known:

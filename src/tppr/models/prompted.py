@@ -29,7 +29,7 @@ class ModelSettings(Section):
     logit_scale: float = Field(default=16.0, gt=0)
     """A logit is this times the cosine between a whitened feature and a class's row."""
     background: float = Field(default=0.4, ge=-1, le=1)
-    """The cosine that a class must beat in training, whatever its task. -1 turns this off."""
+    """The cosine that a class must beat in training. -1, the default for `finetune`, is off."""
     probe_images: int = Field(default=1024, ge=1, le=65536)
     """Procedural images from which the server estimates the whitening."""
     whitening_floor: float = Field(default=0.2, gt=0)

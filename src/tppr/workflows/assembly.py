@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from tppr.config import Config
 from tppr.devices import pick_device
+from tppr.errors import Diverged
 from tppr.federation.roles import Common, Shard, Task
 from tppr.federation.transport import InProcessTransport, Traffic
 from tppr.methods import find_method
+from tppr.models.classifier import Classifier
 from tppr.models.vit import PromptedViT, load_backbone
 from tppr.storage.model_folder import BackboneCard, ModelCard, Preprocessing, TaskCard
 
@@ -32,6 +36,12 @@ class Federation:
     ) -> InProcessTransport:
         resident = [Shard(shard.site, shard.data.to(self.backbone.device)) for shard in shards]
         return InProcessTransport(self.make_site, task, resident, traffic)
+
+    def logits(self, classifier: Classifier, images: Tensor) -> Tensor:
+        logits = classifier.logits(self.backbone.features(images, classifier.prompts)).cpu()
+        if not logits.isfinite().all():  # a last, huge step leaves the weights themselves finite
+            raise Diverged("in the last round")
+        return logits
 
     def card(self, tasks: list[TaskCard], **more: Any) -> ModelCard:
         return ModelCard(

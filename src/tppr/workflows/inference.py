@@ -95,7 +95,7 @@ def evaluate(
     """Score the model on the source's test split, or on all of it if it has none."""
     skipped: list[Skipped] = []
     pairs, scores, seen_before = [], [], 0
-    with open_source(str(source)) as catalogue:
+    with open_source(str(source), maybe_one_class=True) as catalogue:
         predictor = Predictor(model, backbone, device)
         names = predictor.card.class_names
         labels = list(map(ClassIndex(names).find, catalogue.class_names))

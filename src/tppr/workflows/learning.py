@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from tppr.config import Config, Flat, Setup, flatten, resolve
-from tppr.data.sources import open_source
 from tppr.errors import TpprError
 from tppr.federation.loop import Position, learn_task
 from tppr.federation.roles import Shard, Task
@@ -74,9 +73,6 @@ def learn(
     with _workspace(folder) as checkpoint:
         card = find_card(folder)
         config = _resolve(card, flatten(settings or {}))
-        for source in sources:
-            with open_source(source):  # a wrong last site fails before the first is decoded
-                pass
         federation = Federation(config)
         history = History(torch.zeros(0, dtype=torch.int64), CalibrationSums.empty())
         if card:
@@ -130,10 +126,9 @@ def _resolve(card: ModelCard | None, flags: Flat) -> Config[Setup]:
         "min_count": card.min_count,
     }
     config = resolve(Setup, stored, flags=flags)
-    now = flatten(config.as_table())
+    before, now = flatten(resolve(Setup, stored, flags={}).as_table()), flatten(config.as_table())
     for key in _FIXED_AT_CREATION:
-        # A text encoder's folder may move; `anchors` then only has to keep its width.
-        if key in stored and now.get(key) != stored[key] and not _moved(key, stored[key]):
+        if key in before and now.get(key) != before[key] and not _moved(key, before[key]):
             raise TpprError(
                 f"This model was made with {key} = {stored[key]}, which cannot change to "
                 f"{now.get(key)}. Leave it out, or teach a new model."
@@ -142,6 +137,7 @@ def _resolve(card: ModelCard | None, flags: Flat) -> Config[Setup]:
 
 
 def _moved(key: str, old: object) -> bool:
+    """A text encoder's folder that is gone may be given at its new place."""
     return key == "text.encoder" and Path(str(old)).is_absolute() and not Path(str(old)).exists()
 
 
@@ -235,8 +231,8 @@ class _Teaching:
     ) -> CalibrationSums:
         classifier = self._server.classifier(state)
         for shard in held:
-            features = self._server.backbone.features(shard.data.images, classifier.prompts)
-            sums = sums.plus(classifier.logits(features), shard.data.labels)
+            logits = self._federation.logits(classifier, shard.data.images)
+            sums = sums.plus(logits, shard.data.labels)
         return sums
 
     def _add_without_training(

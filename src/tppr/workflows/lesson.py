@@ -1,13 +1,14 @@
 """What the sites bring to one `learn`: their new images, under one numbering of the classes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
 
 from tppr.config import Setup
-from tppr.data.images import ImageSet, load_images, warn_of_skipped
+from tppr.data.images import ImageSet, Loaded, load_images, warn_of_skipped
 from tppr.data.names import ClassIndex
 from tppr.data.sources import open_source
 from tppr.errors import TpprError, name_some
@@ -41,15 +42,9 @@ def read_lesson(
     setup: Setup,
     listener: Listener | None,
 ) -> Lesson:
-    """Decode every site, leaving out the images whose digests are in `taught` or repeat."""
+    """Decode every site, leaving out the images whose digests are in `taught`, which grows."""
     classes, shards, digests = ClassIndex(known), [], []
-    taught = set(taught)
-    for site, source in enumerate(sources):
-        with open_source(source) as catalogue:
-            if catalogue.test:
-                logger.info("'%s' has a test split; only its training split is taught.", source)
-            meter = Meter(len(catalogue.train), listener, activity=f"Reading {source}")
-            loaded = load_images(catalogue.train, setup.image_size, meter, leave_out=taught)
+    for site, (source, names, loaded) in enumerate(_decode_sites(sources, taught, setup, listener)):
         if not len(loaded.data) and not loaded.repeated:
             cause = f" {name_some(loaded.skipped, 3)}" if loaded.skipped else ""
             raise TpprError(f"The site '{source}' has no readable image.{cause}")
@@ -59,7 +54,7 @@ def read_lesson(
                 "Left out %d duplicates of images already taught or read: %s",
                 *(len(loaded.repeated), name_some(loaded.repeated, 3)),
             )
-        data, names = loaded.data, catalogue.class_names
+        data = loaded.data
         rows = shareable_rows(data.labels, names, setup.min_count, f"The site '{source}'")
         if len(rows):
             data = data if len(rows) == len(data) else data[rows]
@@ -68,6 +63,22 @@ def read_lesson(
             digests += loaded.digests[rows].tolist()
             taught.update(loaded.digests[rows].tolist())
     return Lesson(classes.names, shards, digests)
+
+
+def _decode_sites(
+    sources: Sequence[str], taught: set[int], setup: Setup, listener: Listener | None
+) -> Iterator[tuple[str, list[str], Loaded]]:
+    with ExitStack() as resources:
+        # All are listed first, so that a wrong last site fails before the first is decoded.
+        catalogues = [
+            resources.enter_context(open_source(s, maybe_one_class=True)) for s in sources
+        ]
+        for source, catalogue in zip(sources, catalogues, strict=True):
+            if catalogue.test:
+                logger.info("'%s' has a test split; only its training split is taught.", source)
+            meter = Meter(len(catalogue.train), listener, activity=f"Reading {source}")
+            loaded = load_images(catalogue.train, setup.image_size, meter, leave_out=taught)
+            yield source, catalogue.class_names, loaded
 
 
 def hold_out(shard: Shard, min_count: int, seed: int) -> tuple[Shard, Shard]:

@@ -123,8 +123,7 @@ class Simulation:
         predicted, labels = [], []
         for earlier in self._scenario.tasks[: task.index + 1]:
             test = self._scenario.test_images(earlier)
-            features = self._backbone.features(test.images, classifier.prompts)
-            predicted.append(classifier.logits(features).argmax(1).cpu())
+            predicted.append(self._federation.logits(classifier, test.images).argmax(1))
             labels.append(test.labels)
         record.accuracy_by_task = list(map(metrics.accuracy, predicted, labels))
         record.accuracy = metrics.accuracy(torch.cat(predicted), torch.cat(labels))

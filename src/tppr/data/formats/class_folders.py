@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from tppr.data.catalogue import Catalogue, Entry
 from tppr.data.names import ClassIndex
@@ -26,15 +26,11 @@ def may_be_image(file: PurePosixPath) -> bool:
     return not _NOT_IMAGES.fullmatch(file.name)
 
 
-def read_class_folders(tree: Tree) -> Catalogue:
+def read_class_folders(tree: Tree, maybe_one_class: bool) -> Catalogue:
     files = [file for file in tree.files if may_be_image(file)]
     if not files:
         raise TpprError(f"'{tree.path}' holds no images.")
-    depth = _wrapper_depth(files)
-    if depth and tree.path.is_dir():
-        logger.warning(
-            "Reading the classes inside '%s'.", tree.path.joinpath(*files[0].parts[:depth])
-        )
+    depth = _class_depth(tree.path, files, maybe_one_class)
     train_files, test_files = files, []
     if splits := _splits(files, depth):
         train_files = next(splits[name] for name in TRAIN_NAMES if name in splits)
@@ -66,6 +62,25 @@ def read_class_folders(tree: Tree) -> Catalogue:
 
 def _folders(files: Iterable[PurePosixPath], depth: int) -> list[str]:
     return sorted({file.parts[depth] for file in files if len(file.parts) > depth + 1})
+
+
+def _class_depth(source: Path, files: list[PurePosixPath], maybe_one_class: bool) -> int:
+    """A lone folder of folders may wrap the classes, or be one class sorted into subfolders."""
+    depth = _wrapper_depth(files)
+    wrappers = max(files, key=lambda file: len(file.parts)).parts[:depth]
+    named_alike = wrappers[:1] == (source.resolve().stem,)
+    sure = min(depth, int(named_alike or source.is_file()))  # a zip usually wraps its content
+    if maybe_one_class and depth > sure and not _splits(files, depth):
+        if len(folders := _folders(files, depth)) == 1:
+            return sure
+        raise TpprError(
+            f"'{source}' holds only '{wrappers[sure]}', with the folders {name_some(folders, 3)} "
+            f"If those are the classes, give the folder that holds them. If '{wrappers[sure]}' is "
+            "the class, move its images directly into it, or list them in a CSV."
+        )
+    if depth > named_alike:
+        logger.info("Reading the classes inside '%s'.", source.joinpath(*wrappers))
+    return depth
 
 
 def _wrapper_depth(files: list[PurePosixPath]) -> int:

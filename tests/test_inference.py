@@ -1,20 +1,17 @@
 import csv
 import io
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import COLOURS, noisy, write_classes
+from helpers import noisy, write_classes
 from PIL import Image
 
 import tppr
 from tppr import TpprError
 from tppr.text import from_cell, to_cell
-
-RELEASED = Path(__file__).parent / "fixtures" / "format-1"
 
 
 @pytest.fixture
@@ -118,17 +115,3 @@ def test_onnxruntime_gives_the_same_scores_from_the_file_alone(
             p.label for p in expected[:count]
         ]
         assert scores.max(1) == pytest.approx([p.score for p in expected[:count]], abs=1e-3)
-
-
-@pytest.mark.parametrize("method", ["moments", "tppr"])
-def test_models_of_format_1_still_predict_and_learn(method, tmp_path, monkeypatch):
-    """The folders under fixtures/format-1 stand for users' models: never make them anew."""
-    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
-    stored = json.loads(Path(f"{method}.json").read_text())
-    found = tppr.predict(method, "photos", top=3)
-    assert [(p.path, p.label) for p in found] == [(row["path"], row["label"]) for row in stored]
-    assert [p.score for p in found] == pytest.approx([row["score"] for row in stored], abs=1e-3)
-    assert tppr.restore(method).tasks == 1
-    assert tppr.restore(method).tasks == 2
-    learned = tppr.learn(method, write_classes(tmp_path / "site", {"black": 6}))
-    assert {own.name for own in learned.classes} == set(COLOURS) - {"white", "yellow"}

@@ -1,0 +1,35 @@
+"""The folders under fixtures/format-1 stand for what users have stored: never make them anew."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import write_classes
+
+import tppr
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    released = Path(__file__).parent / "fixtures" / "format-1"
+    monkeypatch.chdir(shutil.copytree(released, tmp_path / "released"))
+
+
+@pytest.mark.parametrize("method", ["moments", "tppr"])
+def test_a_model_still_predicts_restores_and_learns(method):
+    stored = json.loads(Path(f"{method}.json").read_text())
+    found = tppr.predict(method, "photos", top=3)
+    assert [(p.path, p.label) for p in found] == [(row["path"], row["label"]) for row in stored]
+    assert [p.score for p in found] == pytest.approx([row["score"] for row in stored], abs=1e-3)
+    assert tppr.restore(method).tasks == 1
+    assert tppr.restore(method).tasks == 2
+    learned = tppr.learn(method, write_classes(Path("site"), {"black": 6}))
+    assert [own.name for own in learned.classes] == ["green", "red", "blue", "black"]
+
+
+def test_a_run_still_opens_and_resumes():
+    stored = json.loads(Path("run/results.json").read_text())
+    assert tppr.run(out="run").accuracy_matrix == stored["accuracy_matrix"]
+    Path("run/results.json").unlink()
+    assert tppr.run(out="run").bytes_up == stored["bytes_up"]

@@ -98,6 +98,7 @@ def test_onnxruntime_gives_the_same_scores_from_the_file_alone(
     tppr_command, taught_model, photos, tmp_path
 ):
     noisy((120, 120, 30), 0, side=50).resize((70, 20)).save(photos / "between.png")
+    noisy((120, 30, 120), 0, side=5).save(photos / "small.png")
     file = tmp_path / "out" / "model.onnx"
     file.parent.mkdir()
     assert tppr_command("export", taught_model, "--onnx", file).code == 0

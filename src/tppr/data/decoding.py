@@ -24,7 +24,7 @@ def decode(content: bytes | Pixels, side: int) -> Pixels:
     """Return the whole picture, squeezed to `side` × `side`.
 
     A smaller square picture keeps its size: it is cheaper to store, and the backbone enlarges it
-    with the same filter.
+    with the same filter, only without rounding.
     """
     image = _open(content, side) if isinstance(content, bytes) else Image.fromarray(content)
     if image.width != image.height or image.width > side:

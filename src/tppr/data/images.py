@@ -106,8 +106,9 @@ def load_images(
     side: int,
     meter: Meter | None = None,
     leave_out: Container[int] | None = None,
+    keep_small: bool = True,
 ) -> Loaded:
-    """Decode into one array: at the images' own size if they share one, else at `side`.
+    """Decode into one array: at `side`, or with `keep_small` at a size that all images share.
 
     Given `leave_out`, images with those digests are dropped, as are repeats among the entries.
     """
@@ -126,6 +127,8 @@ def load_images(
             continue
         digests.append(digest)
         seen.add(digest)
+        if not keep_small:
+            pixels = enlarge(pixels, side)
         if not labels:
             store = np.empty((len(entries), 3, len(pixels), len(pixels)), np.uint8)
         if len(pixels) != store.shape[-1]:

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tppr.config import Setup, validate
 from tppr.data.catalogue import Entry, Pixels
+from tppr.data.decoding import enlarge
 from tppr.data.images import Skipped, decode_each
 from tppr.devices import pick_device
 from tppr.errors import TpprError
@@ -63,8 +65,8 @@ class Predictor:
 
     @torch.no_grad()
     def _score_batch(self, batch: list[tuple[Entry, Pixels]]) -> list[Scored]:
-        # One by one, since small images keep their own sizes until here.
-        images = (torch.tensor(pixels).permute(2, 0, 1)[None] for _, pixels in batch)
-        inputs = torch.cat([self.backbone.prepare(image) for image in images])
+        # By Pillow, as a program that feeds the exported model would do it.
+        pictures = np.stack([enlarge(pixels, self.backbone.image_size) for _, pixels in batch])
+        inputs = self.backbone.prepare(torch.from_numpy(pictures).permute(0, 3, 1, 2))
         scores = self.probabilities(self.backbone(inputs, self.classifier.prompts)).cpu()
         return [Scored(*item, own) for item, own in zip(batch, scores, strict=True)]

@@ -42,7 +42,14 @@ from tppr.workflows.lesson import Lesson, hold_out, read_lesson
 
 logger = logging.getLogger(__name__)
 
-_DEFAULTS = {"method": "moments", "image_size": 112}
+_DEFAULTS = {
+    "method": "moments",
+    "image_size": 112,
+    "per_method.moments.rounds": 4,
+    # A lesson of a few classes says little about how the others drift, so later ones move gently.
+    "per_method.moments.moments.drift_weight": 1.0,
+    "per_method.moments.train.later_prompt_scale": 0.3,
+}
 # What the stored tensors were made under.
 _FIXED_AT_CREATION = (
     "method",

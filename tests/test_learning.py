@@ -240,7 +240,7 @@ def test_calibration_finds_the_temperature_from_sums(temperature):
     labels = torch.multinomial(true_logits.softmax(1), 1, generator=stream(1))[:, 0]
     logits = temperature * true_logits
     sums = CalibrationSums.empty().plus(logits[:999], labels[:999]).plus(logits[999:], labels[999:])
-    assert_close(sums.loss, CalibrationSums.empty().plus(logits, labels).loss)
+    assert_close(sums.top_scores, CalibrationSums.empty().plus(logits, labels).top_scores)
     assert sums.temperature() == pytest.approx(temperature, rel=0.1)
 
     def error(scaled):
@@ -253,4 +253,4 @@ def test_calibration_finds_the_temperature_from_sums(temperature):
 def test_a_few_right_answers_do_not_claim_certainty():
     logits = 50 * torch.eye(2)
     temperature = CalibrationSums.empty().plus(logits, torch.arange(2)).temperature()
-    assert (logits / temperature).softmax(1).max() == pytest.approx(0.8, abs=0.02)
+    assert (logits / temperature).softmax(1).max() == pytest.approx(2.5 / 3, abs=0.02)

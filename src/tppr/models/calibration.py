@@ -15,36 +15,38 @@ _BINS = 15
 
 @dataclass(frozen=True)
 class CalibrationSums(Record):
-    """Log losses of held-out images, at each temperature of a fixed grid."""
+    """How often the model was right on held-out images, and how sure it was."""
 
     images: Tensor
-    loss: Tensor
-    loss_if_wrong: Tensor
-    """Had the likeliest other class been the true one."""
+    correct: Tensor
+    top_scores: Tensor
+    """Their sum, at each temperature of a fixed grid."""
 
     @classmethod
     def empty(cls) -> Self:
         zeros = torch.zeros_like(_TEMPERATURES)
-        return cls(zeros[0], zeros, zeros)
+        return cls(zeros[0], zeros[0], zeros)
 
     def plus(self, logits: Tensor, labels: Tensor) -> "CalibrationSums":
         if logits.shape[1] < 2:
             return self
-        logits, true = logits.cpu().double(), labels.cpu()[:, None]
-        rival = logits.scatter(1, true, -torch.inf).argmax(1, keepdim=True)
-        both = torch.cat([true, rival], dim=1)
-        losses = torch.stack(
-            [-(logits / t).log_softmax(1).gather(1, both).sum(0) for t in _TEMPERATURES]
-        )
+        logits = logits.cpu().double()
+        correct = (logits.argmax(1) == labels.cpu()).sum()
+        scores = torch.stack([(logits / t).softmax(1).amax(1).sum() for t in _TEMPERATURES])
         return CalibrationSums(
-            self.images + len(labels), self.loss + losses[:, 0], self.loss_if_wrong + losses[:, 1]
+            self.images + len(labels), self.correct + correct, self.top_scores + scores
         )
 
     def temperature(self) -> float | None:
-        """Half an error is assumed, so that a few images, all right, do not claim certainty."""
+        """The one at which the mean top score equals the accuracy.
+
+        The usual log loss lets a few images that are far off make every score too modest. Half an
+        error is assumed, so that a handful of right answers do not claim certainty.
+        """
         if not self.images:
             return None
-        return float(_TEMPERATURES[(self.loss + self.loss_if_wrong / (2 * self.images)).argmin()])
+        accuracy = (self.correct + 0.5) / (self.images + 1)
+        return float(_TEMPERATURES[(self.top_scores / self.images - accuracy).abs().argmin()])
 
 
 def calibration_error(scores: Tensor, correct: Tensor) -> float:

@@ -77,7 +77,9 @@ def _decode_sites(
             if catalogue.test:
                 logger.info("'%s' has a test split; only its training split is taught.", source)
             meter = Meter(len(catalogue.train), listener, activity=f"Reading {source}")
-            loaded = load_images(catalogue.train, setup.image_size, meter, leave_out=taught, keep_small=False)
+            loaded = load_images(
+                catalogue.train, setup.image_size, meter, leave_out=taught, keep_small=False
+            )
             yield source, catalogue.class_names, loaded
 
 

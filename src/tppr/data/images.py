@@ -52,7 +52,7 @@ def warn_of_skipped(skipped: list[Skipped]) -> None:
     for image in skipped:
         logger.warning("Cannot read %s.", image)
     if skipped:
-        logger.warning("Skipped %d unreadable images.", len(skipped))
+        logger.warning("Skipped %d of the files as unreadable.", len(skipped))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -86,6 +87,10 @@ class TrainingSite(Site):
 
     @abstractmethod
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor: ...
+
+    @cached_property
+    def current_labels(self) -> Tensor:
+        return torch.tensor(self.task.current, device=self.backbone.device)
 
     def prompts(self, weights: Tensors) -> Tensor:
         """The prompts that the forward pass reads."""

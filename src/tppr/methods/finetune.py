@@ -4,7 +4,6 @@ The other prompt-training methods extend its two halves.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -116,16 +115,12 @@ class FinetuneSite(TrainingSite):
         every image, old ones too, towards this task's rows.
         """
         model = self.settings.model
-        rows, log_prior = head[self._current], batch.log_prior[self._current]
-        targets = torch.searchsorted(self._current, batch.labels)
+        rows, log_prior = head[self.current_labels], batch.log_prior[self.current_labels]
+        targets = torch.searchsorted(self.current_labels, batch.labels)
         for_prompts = cosine_logits(unit, rows.detach(), model.logit_scale) + log_prior
         for_head = cosine_logits(unit.detach(), rows, model.logit_scale) + log_prior
         for_head = with_background(for_head, model.background, model.logit_scale)
         return F.cross_entropy(for_prompts, targets) + F.cross_entropy(for_head, targets)
-
-    @cached_property
-    def _current(self) -> Tensor:
-        return torch.tensor(self.task.current, device=self.backbone.device)
 
 
 METHOD = Method(FinetuneSettings, FinetuneServer, FinetuneSite)

@@ -169,7 +169,6 @@ class MomentsSite(TrainingSite):
     ) -> None:
         super().__init__(settings, common, task, briefing)
         self._before: dict[int, Tensor] = {}
-        self._current = torch.tensor(task.current, device=self.backbone.device)
 
     def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
         for shard in shards:
@@ -192,15 +191,15 @@ class MomentsSite(TrainingSite):
 
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
         options, view, unit = self.settings.moments, self._view, directions(features)
-        rows = view.class_rows.index_copy(0, self._current, weights[HEAD])
+        rows = view.class_rows.index_copy(0, self.current_labels, weights[HEAD])
         logits = cosine_logits(
             directions(unit - view.centre, view.whitening), rows, options.logit_scale
         )
         # Known classes stand as if they were as common here as an average one of this task.
         prior = torch.full_like(
-            batch.log_prior, 1 / len(self._current) if options.old_classes else 0
+            batch.log_prior, 1 / len(self.current_labels) if options.old_classes else 0
         ).log()
-        prior = prior.index_copy(0, self._current, batch.log_prior[self._current])
+        prior = prior.index_copy(0, self.current_labels, batch.log_prior[self.current_labels])
         loss = F.cross_entropy(logits + prior, batch.labels)
         if not self.task.known:
             return loss

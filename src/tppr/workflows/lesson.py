@@ -1,13 +1,14 @@
 """What the sites bring to one `learn`: their new images, under one numbering of the classes."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
 
 from tppr.config import Setup
+from tppr.data.catalogue import Catalogue
 from tppr.data.images import ImageSet, Loaded, load_images, warn_of_skipped
 from tppr.data.names import ClassIndex
 from tppr.data.sources import open_source
@@ -42,45 +43,43 @@ def read_lesson(
     setup: Setup,
     listener: Listener | None,
 ) -> Lesson:
-    """Decode every site, leaving out the images whose digests are in `taught`, which grows."""
-    classes, shards, digests = ClassIndex(known), [], []
-    for site, (source, names, loaded) in enumerate(_decode_sites(sources, taught, setup, listener)):
-        if not len(loaded.data) and not loaded.repeated:
-            cause = f" {name_some(loaded.skipped, 3)}" if loaded.skipped else ""
-            raise TpprError(f"The site '{source}' has no readable image.{cause}")
-        warn_of_skipped(loaded.skipped)
-        if loaded.repeated:
-            logger.warning(
-                "Left out %d duplicates of images already taught or read: %s",
-                *(len(loaded.repeated), name_some(loaded.repeated, 3)),
-            )
-        data = loaded.data
-        rows = shareable_rows(data.labels, names, setup.min_count, f"The site '{source}'")
-        if len(rows):
-            data = data if len(rows) == len(data) else data[rows]
-            labels = torch.tensor([classes.add(names[label]) for label in data.labels.tolist()])
-            shards.append(Shard(site, ImageSet(data.images, labels)))
-            digests += loaded.digests[rows].tolist()
-            taught.update(loaded.digests[rows].tolist())
-    return Lesson(classes.names, shards, digests)
-
-
-def _decode_sites(
-    sources: Sequence[str], taught: set[int], setup: Setup, listener: Listener | None
-) -> Iterator[tuple[str, list[str], Loaded]]:
+    """Decode every site, leaving out repeats and the images whose digests are in `taught`."""
+    classes, shards = ClassIndex(known), []
+    digests: list[int] = []
     with ExitStack() as resources:
         # All are listed first, so that a wrong last site fails before the first is decoded.
         catalogues = [
             resources.enter_context(open_source(s, maybe_one_class=True)) for s in sources
         ]
-        for source, catalogue in zip(sources, catalogues, strict=True):
-            if catalogue.test:
-                logger.info("'%s' has a test split; only its training split is taught.", source)
-            meter = Meter(len(catalogue.train), listener, activity=f"Reading {source}")
-            loaded = load_images(
-                catalogue.train, setup.image_size, meter, leave_out=taught, keep_small=False
-            )
-            yield source, catalogue.class_names, loaded
+        for site, (source, catalogue) in enumerate(zip(sources, catalogues, strict=True)):
+            loaded = _decode_site(source, catalogue, taught.union(digests), setup, listener)
+            data, names = loaded.data, catalogue.class_names
+            rows = shareable_rows(data.labels, names, setup.min_count, f"The site '{source}'")
+            if len(rows):
+                data = data if len(rows) == len(data) else data[rows]
+                labels = torch.tensor([classes.add(names[label]) for label in data.labels.tolist()])
+                shards.append(Shard(site, ImageSet(data.images, labels)))
+                digests += loaded.digests[rows].tolist()
+    return Lesson(classes.names, shards, digests)
+
+
+def _decode_site(
+    source: str, catalogue: Catalogue, leave_out: set[int], setup: Setup, listener: Listener | None
+) -> Loaded:
+    if catalogue.test:
+        logger.info("'%s' has a test split; only its training split is taught.", source)
+    meter = Meter(len(catalogue.train), listener, activity=f"Reading {source}")
+    loaded = load_images(catalogue.train, setup.image_size, meter, leave_out, keep_small=False)
+    if not len(loaded.data) and not loaded.repeated:
+        cause = f" {name_some(loaded.skipped, 3)}" if loaded.skipped else ""
+        raise TpprError(f"The site '{source}' has no readable image.{cause}")
+    warn_of_skipped(loaded.skipped)
+    if loaded.repeated:
+        logger.warning(
+            "Left out %d duplicates of images already taught or read: %s",
+            *(len(loaded.repeated), name_some(loaded.repeated, 3)),
+        )
+    return loaded
 
 
 def hold_out(shard: Shard, min_count: int, seed: int) -> tuple[Shard, Shard]:

@@ -1,6 +1,5 @@
 import io
 import os
-from functools import partial
 
 import numpy as np
 import torch
@@ -10,9 +9,8 @@ from tppr.config import RunSettings, resolve
 from tppr.data.dataset import load_dataset, select
 from tppr.data.sources import open_source
 from tppr.federation.loop import Position, learn_task
-from tppr.federation.roles import Common
-from tppr.federation.transport import InProcessTransport, Traffic
-from tppr.methods import find_method
+from tppr.federation.transport import Traffic
+from tppr.workflows import assembly
 from tppr.workflows.scenario import Scenario
 
 COLOURS = {
@@ -71,19 +69,16 @@ def stop_at_write(monkeypatch, number):
     monkeypatch.setattr(os, "replace", stopping_replace)
 
 
-class Federation:
+class Federation(assembly.Federation):
     """A method's two halves on a scenario, with every position kept for inspection."""
 
     def __init__(self, backbone, settings, **changes):
-        self.config = resolve(RunSettings, settings | changes, flags={})
-        general, method = self.config.general, find_method(self.config.general.method)
+        super().__init__(resolve(RunSettings, settings | changes, flags={}), backbone)
+        general = self.config.general
         with open_source(general.data) as catalogue:
             dataset = load_dataset(select(catalogue, general, general.seed), general.image_size)
         self.scenario = Scenario(dataset, general)
         self.tasks = self.scenario.tasks
-        common = Common(backbone, general.seed)
-        self.server = method.server(self.config.method, common)
-        self.make_site = partial(method.site, self.config.method, common)
         self.traffic = Traffic()
 
     def shards(self, task):
@@ -93,8 +88,7 @@ class Federation:
         """Return each task's positions: opened, after every round, closed."""
         history, position = [], Position(self.server.initial_state())
         for task in self.tasks:
-            shards = self.shards(task)
-            transport = InProcessTransport(self.make_site, task, shards, self.traffic)
+            transport = self.transport(task, self.shards(task), self.traffic)
             history.append(list(learn_task(self.server, transport, task, position)))
             position = history[-1][-1]
         return history

@@ -37,6 +37,13 @@ def save_randomised(model, folder):
     return str(folder)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TPPR_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_dinov2(tmp_path_factory):
     config = transformers.Dinov2Config(**SHAPE, patch_size=4, image_size=16)

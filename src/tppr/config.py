@@ -57,6 +57,8 @@ class RunSettings(Setup, DataSettings):
     """Simulated sites."""
     beta: float | Literal["iid"] = 0.5
     """Dirichlet concentration of the label skew between clients (smaller is more), or "iid"."""
+    cache: bool = True
+    """Keep features without prompts on disk, so that `frozen` takes seconds on other splits."""
 
     @field_validator("beta", mode="before")
     @classmethod

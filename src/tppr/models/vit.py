@@ -5,7 +5,7 @@ Shapes: B images, T tokens, U blocks, L prompts, S sets of prompts, D width.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import islice
@@ -38,6 +38,8 @@ class PromptedViT(nn.Module):
     class_token: Tensor
     final_gain: Tensor
     final_bias: Tensor
+    cache: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor] | None = None
+    """Stands between `features` and its work where there are no prompts."""
 
     def __init__(
         self, pretrained: Pretrained, image_size: int, dtype: torch.dtype = torch.float32
@@ -112,9 +114,14 @@ class PromptedViT(nn.Module):
     @torch.no_grad()
     def features(self, images: Tensor, prompts_ULD: Tensor) -> Tensor:
         """Features of any number of stored images, without gradients."""
-        return torch.cat(
-            [self(self.prepare(part), prompts_ULD) for part in images.split(self.images_per_pass)]
-        )
+
+        def compute(images: Tensor) -> Tensor:
+            parts = images.split(self.images_per_pass)
+            return torch.cat([self(self.prepare(part), prompts_ULD) for part in parts])
+
+        if self.cache is None or prompts_ULD.numel():
+            return compute(images)
+        return self.cache(images, compute).to(self.device)
 
     @torch.no_grad()
     def patch_tokens(self, images: Tensor, prompts_ULD: Tensor) -> Iterator[tuple[int, Tensor]]:

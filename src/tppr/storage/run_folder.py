@@ -11,7 +11,7 @@ from tppr.storage.files import holds_anything, write_atomically
 from tppr.storage.results import Results
 
 # These change the result by rounding at most, so a run may go on with other values.
-_FREE_TO_CHANGE = {"device"}
+_FREE_TO_CHANGE = {"device", "cache"}
 
 
 class RunFolder:

@@ -18,7 +18,8 @@ from tppr.progress import Listener, Meter
 from tppr.records import Record
 from tppr.reporting import metrics
 from tppr.storage.documents import Document
-from tppr.storage.model_folder import History, TaskCard, save_model
+from tppr.storage.feature_cache import FeatureCache
+from tppr.storage.model_folder import History, Preprocessing, TaskCard, save_model
 from tppr.storage.results import Results, TaskResult
 from tppr.storage.run_folder import RunFolder
 from tppr.workflows.assembly import Federation
@@ -49,6 +50,10 @@ class Simulation:
         self._server, self._backbone = federation.server, federation.backbone
         self._scenario = Scenario(dataset, federation.config.general)
         self._clock = started
+        if federation.config.general.cache:
+            backbone = self._backbone
+            preprocessing = Preprocessing.of(backbone).model_dump()
+            backbone.cache = FeatureCache(backbone.sha256, preprocessing, backbone.dtype)
         self._account = _Account(
             weights_sha256=self._backbone.sha256, data_fingerprint=dataset.fingerprint()
         )

@@ -135,7 +135,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, object]:
     sites = {kind: make_site(kind) for kind in (TpprSite, LiteralSite)}
 
     def play(kind: type[Site], shards: list[Shard]) -> None:
-        transport = InProcessTransport(lambda *_: sites[kind], task, shards, Traffic())
+        transport = InProcessTransport(lambda *_: sites[kind], task, shards, Traffic(), {})
         total = transport.exchange(briefing, 0, request)
         prompts[kind] = total.applied_to(request.weights)["prompts"]
 

@@ -1,3 +1,4 @@
+import copy
 import io
 import os
 
@@ -87,9 +88,13 @@ class Federation(assembly.Federation):
     def learn(self):
         """Return each task's positions: opened, after every round, closed."""
         history, position = [], Position(self.server.initial_state())
+        self.memories, self.memories_at = {}, {}
         for task in self.tasks:
             transport = self.transport(task, self.shards(task), self.traffic)
-            history.append(list(learn_task(self.server, transport, task, position)))
+            history.append([])
+            for reached in learn_task(self.server, transport, task, position):
+                history[-1].append(reached)
+                self.memories_at[id(reached)] = copy.deepcopy(self.memories)
             position = history[-1][-1]
         return history
 

@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ from torch.testing import assert_close
 
 from tppr.federation.averaging import Train, Update
 from tppr.federation.loop import learn_task
-from tppr.federation.transport import InProcessTransport, Traffic
+from tppr.federation.transport import Traffic
 from tppr.methods import all_methods
+from tppr.methods.moments import Recounted
+from tppr.models.statistics import Sums
 from tppr.records import Record, Tensors, Total
 
 
@@ -32,6 +35,17 @@ def test_updates_average_by_their_shares():
     total.add(Update.of(start, {"w": torch.tensor([6.0])}, torch.tensor(4.0), share=3))
     assert total.result().applied_to(start)["w"].item() == 5
     assert total.result().notes() == {"loss": 5}
+
+
+@pytest.mark.parametrize("counts", [[3, 3], [-1, 2], [0.5, 1]])
+def test_impossible_counts_are_faults(counts):
+    sums = replace(Sums.empty(2, 2), counts=torch.tensor(counts))
+    assert "not possible" in Recounted(sums, torch.zeros(0)).fault(images=5)
+
+
+@pytest.mark.parametrize("share", [0, 6, 1.5])
+def test_an_impossible_share_is_a_fault(share):
+    assert "weight" in Update.of({}, {}, torch.zeros(()), share).fault(images=5)
 
 
 def test_one_site_s_round_is_plain_local_training(backbone, tiny_settings):
@@ -88,11 +102,25 @@ class TestEveryMethod:
         first, (*positions, closed) = federation.learn()
         task = federation.tasks[1]
         for start in [first[-1], *positions]:
-            transport = InProcessTransport(
-                federation.make_site, task, federation.shards(task), Traffic()
-            )
+            federation.memories = copy.deepcopy(federation.memories_at[id(start)])
+            transport = federation.transport(task, federation.shards(task), Traffic())
             *_, again = learn_task(federation.server, transport, task, start)
             assert same_tensors(again.state.to_tensors(), closed.state.to_tensors())
+
+    def test_replies_are_as_the_server_expects(self, backbone, tiny_settings, method):
+        def form(record):
+            return type(record), {name: t.shape for name, t in record.to_tensors().items()}
+
+        federation = Federation(backbone, tiny_settings, method=method, tasks=2, beta="iid")
+        server = federation.server
+        for task, (*positions, _, _) in zip(federation.tasks, federation.learn(), strict=True):
+            site = federation.make_site(task, positions[0].briefing)
+            for index, position in enumerate(positions):
+                memory = federation.memories_at[id(position)].get(0, {})
+                shard = replace(federation.shards(task)[0], memory=memory)
+                (reply,) = site.respond(index, server.request(position.state, task, index), [shard])
+                assert form(reply) == form(server.blank_reply(position.state, task, index))
+                assert reply.fault(len(shard.data)) is None
 
     def test_a_hundred_sites_mostly_empty(self, backbone, tiny_settings, method):
         federation = Federation(backbone, tiny_settings, method=method, clients=100, beta=0.01)

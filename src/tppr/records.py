@@ -13,6 +13,16 @@ Tensors = dict[str, Tensor]
 Notes = dict[str, float | list[int]]
 
 
+def prefixed(name: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    return {f"{name}.{key}": tensor for key, tensor in tensors.items()}
+
+
+def under(name: str, flat: Mapping[str, Tensor]) -> Tensors:
+    """Undo `prefixed`. Sorted, so that what is read from a file iterates alike on every run."""
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): flat[key] for key in sorted(flat) if key.startswith(prefix)}
+
+
 @dataclass(frozen=True)
 class Record:
     """A dataclass whose fields are each a `Tensor`, a `Tensors` or another `Record`.
@@ -28,7 +38,7 @@ class Record:
                 flat[field.name] = value
             else:
                 inner = value.to_tensors() if isinstance(value, Record) else value
-                flat |= {f"{field.name}.{name}": tensor for name, tensor in inner.items()}
+                flat |= prefixed(field.name, inner)
         return flat
 
     @classmethod
@@ -38,16 +48,18 @@ class Record:
             if kind is Tensor:
                 values[name] = flat[name]
             else:
-                prefix = f"{name}."
-                # Sorted, so that a record read from a file iterates alike on every run.
-                keys = sorted(key for key in flat if key.startswith(prefix))
-                inner = {key.removeprefix(prefix): flat[key] for key in keys}
+                inner = under(name, flat)
                 values[name] = inner if kind == Tensors else kind.from_tensors(inner)
         return cls(**values)
 
     def notes(self) -> Notes:
         """Figures that a run should log about this briefing or sum of replies."""
         return {}
+
+    def fault(self, images: int) -> str | None:
+        """Why this reply cannot come from a site with at most so many images, if it cannot."""
+        inner = (value.fault(images) for value in vars(self).values() if isinstance(value, Record))
+        return next(filter(None, inner), None)
 
     def to(self, device: torch.device) -> Self:
         """float64 stays on the CPU: some devices lack it, and most are slow at it."""

@@ -31,6 +31,15 @@ class Update(Record):
         changes = {name: share * (trained[name].detach() - start[name]) for name in start}
         return cls(changes, share * loss, torch.tensor(float(share)))
 
+    @classmethod
+    def blank(cls, weights: Tensors) -> Self:
+        return cls.of(weights, weights, torch.zeros(()), 0)
+
+    def fault(self, images: int) -> str | None:
+        if self.share % 1 or not 1 <= self.share <= images:
+            return f"its update claims a weight of {float(self.share):g} for {images} images"
+        return None
+
     def applied_to(self, start: Tensors) -> Tensors:
         """The weighted mean of the sites' weights, if this is the sum of their updates."""
         return {

@@ -6,13 +6,13 @@ request to every site and gets back the *sum* of their replies, never a single r
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tppr.data.images import ImageSet
 from tppr.models.classifier import Classifier
 from tppr.models.vit import PromptedViT
-from tppr.records import Record
+from tppr.records import Record, Tensors
 from tppr.settings import Section
 
 
@@ -38,6 +38,9 @@ class Shard:
 
     site: int
     data: ImageSet
+    memory: Tensors = field(default_factory=dict)
+    """What the site keeps to itself over rounds and tasks. The site half may set its entries,
+    but must not change a tensor in place. It is stored with each round, and never travels."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,10 @@ class Server(ABC):
     def request(self, state: Any, task: Task, round_index: int) -> Record: ...
 
     @abstractmethod
+    def blank_reply(self, state: Any, task: Task, round_index: int) -> Record:
+        """A record of the type and shapes that each site's reply must have."""
+
+    @abstractmethod
     def absorb(self, state: Any, task: Task, round_index: int, total: Any) -> Record: ...
 
     def close_task(self, state: Any, task: Task) -> Record:
@@ -98,7 +105,7 @@ class Server(ABC):
 
 
 class Site(ABC):
-    """Built anew for each task. All that it keeps follows from the briefing and the shards, so
+    """Built anew for each task. All that it holds follows from the briefing and the shards, so
     simulated sites share one instance and a restarted site loses nothing."""
 
     def __init__(self, settings: Any, common: Common, task: Task, briefing: Any) -> None:

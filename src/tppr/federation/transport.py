@@ -2,11 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+import torch
+
 from tppr.federation.roles import Shard, Site, Task
-from tppr.records import Record, Total
+from tppr.records import Record, Tensors, Total, under
+
+_MEMORY = "site memory"
+
+Memories = dict[int, Tensors]
+"""Each simulated site's `Shard.memory`, by its number."""
 
 
 @dataclass
@@ -22,6 +29,23 @@ def sizes(record: Record, copies: int = 1) -> Counter[str]:
     for name, tensor in record.to_tensors().items():
         by_field[name.partition(".")[0]] += copies * tensor.nbytes
     return by_field
+
+
+def flat_memories(memories: Memories) -> Tensors:
+    """Keyed so that they can share a file with a method's state."""
+    return {
+        f"{_MEMORY}.{site}.{name}": tensor
+        for site, memory in memories.items()
+        for name, tensor in memory.items()
+    }
+
+
+def memories_in(flat: Tensors, device: torch.device) -> Memories:
+    memories: Memories = {}
+    for key, tensor in under(_MEMORY, flat).items():
+        site, _, name = key.partition(".")
+        memories.setdefault(int(site), {})[name] = tensor.to(device)
+    return memories
 
 
 class Transport(Protocol):
@@ -42,10 +66,15 @@ class InProcessTransport:
         task: Task,
         shards: Sequence[Shard],
         traffic: Traffic,
+        memories: Memories,
     ) -> None:
         self._make_site = make_site
         self._task = task
-        self._shards = [shard for shard in shards if len(shard.data)]
+        self._shards = [
+            replace(shard, memory=memories.setdefault(shard.site, {}))
+            for shard in shards
+            if len(shard.data)
+        ]
         self._traffic = traffic
         self._site: Site | None = None
 

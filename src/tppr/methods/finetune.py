@@ -82,6 +82,9 @@ class FinetuneServer(Server):
     def request(self, state: FinetuneState, task: Task, round_index: int) -> Train:
         return Train(state.weights)
 
+    def blank_reply(self, state: Any, task: Task, round_index: int) -> Record:
+        return Update.blank(state.weights)
+
     def absorb(self, state: Any, task: Task, round_index: int, total: Update) -> Any:
         return replace(state, weights=total.applied_to(state.weights))
 

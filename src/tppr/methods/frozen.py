@@ -73,6 +73,9 @@ class FrozenServer(Server):
     def request(self, state: FrozenState, task: Task, round_index: int) -> Record:
         return Record()
 
+    def blank_reply(self, state: FrozenState, task: Task, round_index: int) -> Sums:
+        return Sums.empty(state.sums.class_sums.shape[1], task.classes)
+
     def absorb(self, state: FrozenState, task: Task, round_index: int, total: Sums) -> FrozenState:
         return FrozenState(state.sums + total)
 

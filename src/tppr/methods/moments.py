@@ -117,6 +117,15 @@ class MomentsServer(Server):
             return TrainInView(state.weights, HeadView.from_tensors(state.view))
         return Recount(state.weights[PROMPTS])
 
+    def blank_reply(self, state: MomentsState, task: Task, round_index: int) -> Record:
+        width = self.backbone.width
+        sums = Sums.empty(width, task.classes)
+        if round_index == 0:
+            return sums
+        if round_index <= self.settings.rounds:
+            return Update.blank(state.weights)
+        return Recounted(sums, torch.zeros(width if task.known else 0, width).double())
+
     def absorb(self, state: MomentsState, task: Task, round_index: int, total: Any) -> MomentsState:
         if isinstance(total, Update):
             return replace(state, weights=total.applied_to(state.weights))

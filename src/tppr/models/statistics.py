@@ -39,8 +39,11 @@ class Sums(Record):
         )
 
     @classmethod
-    def empty(cls, width: int) -> Self:
-        return cls.of(torch.zeros(0, width), torch.zeros(0, dtype=torch.int64), 0)
+    def empty(cls, width: int, classes: int = 0) -> Self:
+        return cls.of(torch.zeros(0, width), torch.zeros(0, dtype=torch.int64), classes)
+
+    def fault(self, images: int) -> str | None:
+        return counts_fault(self.counts, images)
 
     def __add__(self, later: "Sums") -> "Sums":
         """`later` may know more classes."""
@@ -70,6 +73,12 @@ class Sums(Record):
     def within_scatter(self) -> Tensor:
         """(D, D) about each image's class mean."""
         return unpack(self.second_moment) - self.class_sums.T @ self.class_means
+
+
+def counts_fault(counts: Tensor, images: int) -> str | None:
+    if (counts < 0).any() or (counts % 1).any() or counts.sum() > images:
+        return f"its class counts are not possible for {images} images"
+    return None
 
 
 def pack(symmetric: Tensor) -> Tensor:

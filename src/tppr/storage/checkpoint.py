@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from safetensors import SafetensorError, safe_open
 
 from tppr.errors import TpprError, first_line
 from tppr.federation.loop import Position
 from tppr.federation.roles import Server
+from tppr.federation.transport import Memories, flat_memories, memories_in
 from tppr.records import Tensors
 from tppr.storage.documents import Document
 from tppr.storage.files import tensor_bytes, write_atomically
@@ -27,14 +29,15 @@ class Checkpoint:
         self._state_file = folder / "state.safetensors"
         self._briefing_file = folder / "briefing.safetensors"
 
-    def save(self, position: Position, account: Document) -> None:
+    def save(self, position: Position, account: Document, memories: Memories | None = None) -> None:
         self._state_file.parent.mkdir(exist_ok=True)
         metadata = {"account": account.model_dump_json()}
         if position.briefing is not None:
             metadata["rounds_done"] = str(position.rounds_done)
             if position.rounds_done == 0:
                 write_atomically(self._briefing_file, tensor_bytes(position.briefing.to_tensors()))
-        write_atomically(self._state_file, tensor_bytes(position.state.to_tensors(), metadata))
+        tensors = position.state.to_tensors() | flat_memories(memories or {})
+        write_atomically(self._state_file, tensor_bytes(tensors, metadata))
 
     def account(self, kind: type[Account]) -> Account | None:
         """None if nothing has been saved."""
@@ -52,6 +55,10 @@ class Checkpoint:
                 return Position(state)
             briefing = server.briefing_type.from_tensors(_read(self._briefing_file)[0]).to(device)
             return Position(state, briefing, int(metadata["rounds_done"]))
+
+    def memories(self, device: torch.device) -> Memories:
+        with self._reading():
+            return memories_in(_read(self._state_file)[0], device)
 
     def clear(self) -> None:
         self._state_file.unlink()

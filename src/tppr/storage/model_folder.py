@@ -108,9 +108,12 @@ class ModelCard(Document):
             )
 
 
-def save_model(folder: Path, card: ModelCard, parts: Mapping[Part, Record]) -> None:
+def save_model(folder: Path, card: ModelCard, parts: Mapping[Part, Record | Tensors]) -> None:
     """Make this the folder's model. A failure leaves the folder as it was."""
-    contents = {part: tensor_bytes(record.to_tensors()) for part, record in parts.items()}
+    contents = {
+        part: tensor_bytes(own.to_tensors() if isinstance(own, Record) else own)
+        for part, own in parts.items()
+    }
     digests = {part: hashlib.sha256(content).hexdigest() for part, content in contents.items()}
     card = card.model_copy(update={"sha256": digests})
     folder.mkdir(parents=True, exist_ok=True)

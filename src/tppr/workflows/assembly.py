@@ -10,10 +10,17 @@ from tppr.config import Config
 from tppr.devices import pick_device
 from tppr.errors import Diverged
 from tppr.federation.roles import Common, Shard, Task
-from tppr.federation.transport import InProcessTransport, Traffic
+from tppr.federation.transport import (
+    InProcessTransport,
+    Memories,
+    Traffic,
+    flat_memories,
+    memories_in,
+)
 from tppr.methods import find_method
 from tppr.models.classifier import Classifier
 from tppr.models.vit import PromptedViT, load_backbone
+from tppr.records import Record, Tensors
 from tppr.storage.model_folder import BackboneCard, ModelCard, Preprocessing, TaskCard
 
 
@@ -30,18 +37,28 @@ class Federation:
         common = Common(self.backbone, setup.seed)
         self.server = self.method.server(config.method, common)
         self.make_site = partial(self.method.site, config.method, common)
+        self.memories: Memories = {}
 
     def transport(
         self, task: Task, shards: Sequence[Shard], traffic: Traffic
     ) -> InProcessTransport:
         resident = [Shard(shard.site, shard.data.to(self.backbone.device)) for shard in shards]
-        return InProcessTransport(self.make_site, task, resident, traffic)
+        return InProcessTransport(self.make_site, task, resident, traffic, self.memories)
 
     def logits(self, classifier: Classifier, images: Tensor) -> Tensor:
         logits = classifier.logits(self.backbone.features(images, classifier.prompts)).cpu()
         if not logits.isfinite().all():  # a last, huge step leaves the weights themselves finite
             raise Diverged("in the last round")
         return logits
+
+    def stored(self, state: Record) -> Tensors:
+        """A model folder's "state" part: all that these sites and their server need to go on."""
+        return state.to_tensors() | flat_memories(self.memories)
+
+    def take_up(self, stored: Tensors) -> Record:
+        """Give the sites their memories back, and return the server's state."""
+        self.memories = memories_in(stored, self.backbone.device)
+        return self.server.state_type.from_tensors(stored).to(self.backbone.device)
 
     def card(self, tasks: list[TaskCard], **more: Any) -> ModelCard:
         return ModelCard(

@@ -215,21 +215,21 @@ class _Teaching:
         saved = self._checkpoint.account(_Account)
         if saved == self._account:
             logger.info("Resuming the interrupted lesson.")
+            self._federation.memories = self._checkpoint.memories(self._server.backbone.device)
             return self._checkpoint.position(self._server)
         if saved:
             logger.info("Starting afresh: the interrupted lesson had other images or settings.")
             self._checkpoint.clear()
         if self._card is None:
             return Position(self._server.initial_state())
-        state = self._server.state_type.from_tensors(read_part(self._folder, self._card, "state"))
-        return Position(state.to(self._server.backbone.device))
+        return Position(self._federation.take_up(read_part(self._folder, self._card, "state")))
 
     def _train(self, start: Position, shards: list[Shard], meter: Meter) -> Record:
         transport = self._federation.transport(self._task, shards, Traffic())
         rounds = self._server.rounds(self._task)
         for position in learn_task(self._server, transport, self._task, start):
             if position.briefing is not None:
-                self._checkpoint.save(position, self._account)
+                self._checkpoint.save(position, self._account, self._federation.memories)
                 meter.begin(f"Round {min(position.rounds_done + 1, rounds)}/{rounds}")
         return position.state
 
@@ -265,9 +265,9 @@ class _Teaching:
             temperature=history.calibration.temperature(),
             previous=before and without_previous(before),
         )
-        classifier = self._server.classifier(state)
+        classifier, stored = self._server.classifier(state), self._federation.stored(state)
         save_model(
-            self._folder, card, {"classifier": classifier, "state": state, "history": history}
+            self._folder, card, {"classifier": classifier, "state": stored, "history": history}
         )
 
 

@@ -93,6 +93,7 @@ class Simulation:
                 )
         logger.info("Resuming after %d finished tasks.", account.tasks_done)
         self._account = account
+        self._federation.memories = self._folder.checkpoint.memories(self._backbone.device)
         return self._folder.checkpoint.position(self._server)
 
     def _cost(self, task: Task) -> float:
@@ -120,7 +121,7 @@ class Simulation:
             else:
                 meter.begin(f"{title}, round {min(position.rounds_done + 1, rounds)}/{rounds}")
             self._count_time()
-            self._folder.checkpoint.save(position, account)
+            self._folder.checkpoint.save(position, account, self._federation.memories)
         return position
 
     def _evaluate(self, task: Task, state: Record, record: TaskResult) -> None:
@@ -145,10 +146,11 @@ class Simulation:
             images = dict(zip(task.classes, counts, strict=True))
             tasks.append(TaskCard(classes=task.classes, images=images))
         history = History(self._dataset.train_digests.unique(), CalibrationSums.empty())
+        classifier, stored = self._server.classifier(state), self._federation.stored(state)
         save_model(
             self._folder.model,
             self._federation.card(tasks),
-            {"classifier": self._server.classifier(state), "state": state, "history": history},
+            {"classifier": classifier, "state": stored, "history": history},
         )
 
     def _results(self, state: Record) -> Results:

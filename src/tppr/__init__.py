@@ -10,7 +10,9 @@ from tppr.errors import TpprError
 
 if TYPE_CHECKING:
     from tppr.progress import Status
+    from tppr.reporting.comparison import Comparison
     from tppr.storage.results import Results
+    from tppr.workflows.comparing import compare
     from tppr.workflows.experiment import run
     from tppr.workflows.inference import Evaluation, Prediction, evaluate, predict
     from tppr.workflows.inspection import ModelInfo, info
@@ -18,12 +20,14 @@ if TYPE_CHECKING:
     from tppr.workflows.onnx_export import export
 
 __all__ = [
+    "Comparison",
     "Evaluation",
     "ModelInfo",
     "Prediction",
     "Results",
     "Status",
     "TpprError",
+    "compare",
     "evaluate",
     "export",
     "info",
@@ -36,7 +40,9 @@ __all__ = [
 # Imported on first use, so that `tppr --help` does not wait for torch.
 _HOMES = {
     "progress": ["Status"],
+    "reporting.comparison": ["Comparison"],
     "storage.results": ["Results"],
+    "workflows.comparing": ["compare"],
     "workflows.experiment": ["run"],
     "workflows.inference": ["Evaluation", "Prediction", "evaluate", "predict"],
     "workflows.inspection": ["ModelInfo", "info"],

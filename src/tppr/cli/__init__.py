@@ -26,6 +26,7 @@ for command in (
     models.export,
     models.restore,
     experiments.run,
+    experiments.compare,
 ):
     app.command()(command)
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn
 
 from tppr.progress import Listener, Status, clock
@@ -28,6 +28,14 @@ class _ConsoleHandler(logging.Handler):
 def plain_console(stderr: bool = False) -> Console:
     """Class and file names are users' text: never read them as markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def print_wide(content: RenderableType) -> None:
+    """A pipe or a file has no width to fold a table into."""
+    console = plain_console()
+    if not console.is_terminal:
+        console.width = 1000
+    console.print(printable(content) if isinstance(content, str) else content)
 
 
 @contextmanager

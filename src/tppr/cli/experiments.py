@@ -8,6 +8,12 @@ import typer
 import tppr
 from tppr.cli import options
 from tppr.cli.options import flag
+from tppr.errors import TpprError
+
+Preset = Annotated[str | None, flag("NAME", "A named recipe, such as demo or small.")]
+Data = Annotated[
+    str | None, flag("SOURCE", "A folder, an archive, a Hugging Face data set, or digits.")
+]
 
 
 def run(
@@ -15,10 +21,8 @@ def run(
     config: Annotated[
         Path | None, typer.Argument(metavar="[CONFIG.toml]", help="Settings, over the preset's.")
     ] = None,
-    preset: Annotated[str | None, flag("NAME", "A named recipe, such as demo or small.")] = None,
-    data: Annotated[
-        str | None, flag("SOURCE", "A folder, an archive, a Hugging Face data set, or digits.")
-    ] = None,
+    preset: Preset = None,
+    data: Data = None,
     classes: Annotated[int | None, flag("N", "Keep the source's first N classes.")] = None,
     train_per_class: Annotated[int | None, flag("N", "Keep N training images a class.")] = None,
     test_per_class: Annotated[int | None, flag("N", "Keep N test images a class.")] = None,
@@ -61,3 +65,66 @@ def run(
     console = plain_console()
     console.print(run_summary(results))
     console.print(f"Results: {out / 'results.json'}\nModel:   {out / 'model'}")
+
+
+def compare(
+    grid: Annotated[
+        str,
+        typer.Argument(
+            metavar="GRID", help="A TOML file, or a shipped grid such as methods-small."
+        ),
+    ],
+    out: Annotated[Path, flag("DIR", "The comparison's folder. Give it again to resume.")],
+    preset: Preset = None,
+    data: Data = None,
+    backbone: options.Backbone = None,
+    seeds: Annotated[
+        list[int] | None,
+        typer.Option("--seed", metavar="N", help="In place of the grid's seeds; may be repeated."),
+    ] = None,
+    device: options.Device = None,
+    assignments: options.Assignments = None,
+    only: Annotated[
+        list[str] | None, flag("NAME", "Keep just this variant or method; may be repeated.")
+    ] = None,
+    jobs: Annotated[int, typer.Option(metavar="N", help="Runs at once; they share the cores.")] = 1,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the grid and list its rows; run nothing.")
+    ] = False,
+) -> None:
+    """Do every run of a grid, and put the results in one table.
+
+    A grid is a settings file in which a list means one run for each value. Flags override its
+    shared settings, and --set takes lists too: --set "beta=[iid, 0.5]".
+    """
+    from tppr.cli.display import print_wide, showing_progress
+    from tppr.reporting.tables import comparison_summary
+
+    settings = options.given_settings(
+        assignments, preset=preset, data=data, backbone=backbone, seed=seeds, device=device
+    )
+    lists = {key: _as_list(value) for key, value in settings.items()}
+    with showing_progress() as progress:
+        comparison = tppr.compare(
+            grid,
+            out=out,
+            settings=lists,
+            only=only or (),
+            jobs=jobs,
+            dry_run=dry_run,
+            progress=progress,
+        )
+    print_wide(comparison_summary(comparison))
+    if dry_run:
+        return
+    print_wide(f"Tables: {out / 'table'}.md, .csv and .tex")
+    if failed := comparison.failures:
+        lines = "".join(f"\n  {run.folder.name}: {run.error}" for run in failed)
+        raise TpprError(f"{len(failed)} of {len(comparison.runs)} runs failed:{lines}")
+
+
+def _as_list(value: object) -> object:
+    """The shell may have taken the quotes off a list's items, so this is not read as TOML."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        return [item.strip().strip("'\"") for item in value[1:-1].split(",") if item.strip()]
+    return value

@@ -9,6 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tppr.progress import clock
+from tppr.reporting.comparison import Comparison
+from tppr.reporting.sheets import full_sheet
 from tppr.storage.results import Results
 from tppr.text import printable
 from tppr.workflows.inference import Evaluation
@@ -36,6 +38,13 @@ def run_summary(results: Results) -> Table:
         "Time": clock(results.seconds),
     }
     return _table(["Method", results.method], rows.items())
+
+
+def comparison_summary(comparison: Comparison) -> Table:
+    sheet = full_sheet(comparison)
+    table = _table(sheet.headers, sheet.rows, sheet.left)
+    table.collapse_padding, table.pad_edge = True, False  # to fit 80 columns
+    return table
 
 
 def model_summary(info: ModelInfo) -> Group:

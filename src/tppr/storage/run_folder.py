@@ -1,5 +1,6 @@
-"""A run folder: `config.toml`, `checkpoint/`, and at the end `model/` and `results.json`."""
+"""A run folder: `config.toml`, `checkpoint/`, and at the end `model/`, results and a report."""
 
+import json
 from pathlib import Path
 
 import tomli_w
@@ -11,7 +12,13 @@ from tppr.storage.files import holds_anything, write_atomically
 from tppr.storage.results import Results
 
 # These change the result by rounding at most, so a run may go on with other values.
-_FREE_TO_CHANGE = {"device", "cache"}
+FREE_TO_CHANGE = {"device", "cache"}
+
+
+def identity(config: Config[RunSettings]) -> str:
+    """Equal for settings that may share a run folder."""
+    settings = flatten(config.as_table())
+    return json.dumps({key: settings[key] for key in sorted(settings.keys() - FREE_TO_CHANGE)})
 
 
 class RunFolder:
@@ -20,7 +27,15 @@ class RunFolder:
         self.config_file = path / "config.toml"
         self.model = path / "model"
         self.checkpoint = Checkpoint(path / "checkpoint")
+        self.page = path / "report.html"
         self._results_file = path / "results.json"
+
+    @property
+    def finished(self) -> bool:
+        return self._results_file.exists()
+
+    def read_config(self) -> Config[RunSettings]:
+        return resolve(RunSettings, read_file(self.config_file), flags={})
 
     def check_fits(self, config: Config[RunSettings]) -> None:
         """Refuse a folder that holds anything but a run with these settings."""
@@ -30,19 +45,20 @@ class RunFolder:
             raise TpprError(
                 f"'{self.path}' is not empty and is no run folder. Choose another --out."
             )
-        old = flatten(resolve(RunSettings, read_file(self.config_file), flags={}).as_table())
-        new = flatten(config.as_table())
-        keys = ["method"] if old["method"] != new["method"] else sorted(old.keys() | new.keys())
-        changes = [
-            f"{key} is {old.get(key, 'unset')} there and {new.get(key, 'unset')} here"
-            for key in keys
-            if old.get(key) != new.get(key) and key not in _FREE_TO_CHANGE
-        ]
-        if changes:
+        if changes := self.changes(config):
             raise TpprError(
                 f"'{self.path}' holds a run with other settings: {name_some(changes, 5)} "
                 "Choose another --out."
             )
+
+    def changes(self, config: Config[RunSettings]) -> list[str]:
+        old, new = flatten(self.read_config().as_table()), flatten(config.as_table())
+        keys = ["method"] if old["method"] != new["method"] else sorted(old.keys() | new.keys())
+        return [
+            f"{key} is {old.get(key, 'unset')} there and {new.get(key, 'unset')} here"
+            for key in keys
+            if old.get(key) != new.get(key) and key not in FREE_TO_CHANGE
+        ]
 
     def write_config(self, config: Config[RunSettings]) -> None:
         if not self.config_file.exists():
@@ -50,7 +66,7 @@ class RunFolder:
 
     def read_results(self) -> Results | None:
         """None until the run has finished."""
-        if not self._results_file.exists():
+        if not self.finished:
             return None
         return Results.from_json(self._results_file.read_bytes(), self._results_file)
 

@@ -1,0 +1,1 @@
+"""Named grids for `compare`, as TOML."""

@@ -1,0 +1,155 @@
+"""Runs gathered into rows: those that differ only in their seed share one."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from tppr.config import Flat
+from tppr.data.dataset import DataSettings
+from tppr.storage.results import Results
+from tppr.storage.run_folder import FREE_TO_CHANGE
+from tppr.text import storable
+
+SPLIT_KEYS = (*DataSettings.model_fields, "beta", "tasks", "clients", "min_count")
+"""With the seed, these decide which images a method sees, when and where."""
+
+_MOST_KEYS_IN_A_LABEL = 3
+
+
+class Spread(NamedTuple):
+    mean: float
+    deviation: float | None
+    """The sample standard deviation over seeds; None for one seed."""
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        return cls(fmean(values), stdev(values) if len(values) > 1 else None)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    folder: Path
+    settings: Flat
+    results: Results | None
+    """None until it has finished."""
+    error: str | None = None
+
+    @property
+    def seed(self) -> int:
+        return self.settings.get("seed", 0)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    split: str
+    """Such as "beta=0.5, tasks=10"; empty if all rows have the same one."""
+    runs: list[Run]
+
+    @property
+    def results(self) -> list[Results]:
+        return [run.results for run in self.runs if run.results]
+
+    def spread(self, measure: Callable[[Results], float | None]) -> Spread | None:
+        values = [value for value in map(measure, self.results) if value is not None]
+        return Spread.of(values) if values else None
+
+    @property
+    def final_accuracy(self) -> Spread | None:
+        return self.spread(lambda results: results.final_accuracy)
+
+    @property
+    def forgetting(self) -> Spread | None:
+        return self.spread(lambda results: results.forgetting)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    title: str
+    rows: list[Row]
+
+    @classmethod
+    def of(cls, title: str, runs: Sequence[Run]) -> "Comparison":
+        splits = labels([run.settings for run in runs], SPLIT_KEYS)
+        rows: dict[str, dict[str, dict[int, Run]]] = {split: {} for split in splits}
+        for run, name, split in zip(runs, _row_names(runs), splits, strict=True):
+            by_seed = rows[split].setdefault(name, {})
+            # A repeat of a seed would shrink the spread, so it counts once.
+            if run.seed not in by_seed or not by_seed[run.seed].results:
+                by_seed[run.seed] = run
+        return cls(
+            title,
+            [
+                Row(name, split, list(by_seed.values()))
+                for split, named in rows.items()
+                for name, by_seed in named.items()
+            ],
+        )
+
+    @property
+    def runs(self) -> list[Run]:
+        """Each once, though rows with equal settings share them."""
+        return list({run.folder: run for row in self.rows for run in row.runs}.values())
+
+    @property
+    def failures(self) -> list[Run]:
+        return [run for run in self.runs if run.error is not None]
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(row.name for row in self.rows))
+
+    @property
+    def splits(self) -> list[str]:
+        return list(dict.fromkeys(row.split for row in self.rows))
+
+    @property
+    def crossed(self) -> bool:
+        """Whether some name was run on several splits, which then make a second dimension."""
+        return len(self.rows) > len(self.names)
+
+
+def labels(tables: Sequence[Flat], keys: Iterable[str]) -> list[str]:
+    """For each table, "key=value, …" over those of the keys that tell the tables apart."""
+    columns = [_shown(key, [table.get(key, "unset") for table in tables]) for key in keys]
+    columns = [column for column in columns if len(set(column)) > 1]
+    if len(columns) > _MOST_KEYS_IN_A_LABEL:  # drop the last ones first, if they add nothing
+        kinds = len(set(zip(*columns, strict=True)))
+        for index in reversed(range(len(columns))):
+            rest = columns[:index] + columns[index + 1 :]
+            if len(set(zip(*rest, strict=True))) == kinds:
+                columns = rest
+    return [", ".join(column[row] for column in columns) for row in range(len(tables))]
+
+
+def qualified(names: Sequence[str], tables: Sequence[Flat], keys: Sequence[str]) -> list[str]:
+    """Where a name stands for several tables, add the keys in which they differ."""
+    keys = [key for key in keys if key not in {*SPLIT_KEYS, *FREE_TO_CHANGE, "seed"}]
+    members = defaultdict(list)
+    for index, name in enumerate(names):
+        members[name].append(index)
+    result = list(names)
+    for name, own in members.items():
+        for index, label in zip(own, labels([tables[i] for i in own], keys), strict=True):
+            result[index] = f"{name}, {label}" if label else name
+    return result
+
+
+def _row_names(runs: Sequence[Run]) -> list[str]:
+    keys = dict.fromkeys(["method", "backbone", *(key for run in runs for key in run.settings)])
+    return qualified([run.name for run in runs], [run.settings for run in runs], list(keys))
+
+
+def as_text(value: object) -> str:
+    return storable(value) if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _shown(key: str, values: list[object]) -> list[str]:
+    texts = list(map(as_text, values))
+    short = [PurePath(text).name for text in texts]  # paths, where their ends are enough
+    return [f"{key}={text}" for text in (short if len(set(short)) == len(set(texts)) else texts)]

@@ -22,7 +22,7 @@ from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Common, Shard, Task
 from tppr.federation.transport import Traffic
 from tppr.methods.tppr import TpprBriefing, TpprSite
-from tppr.models.vit import load_backbone
+from tppr.models.loading import load_backbone
 from tppr.records import Record, Total
 from tppr.storage.run_folder import RunFolder
 from tppr.workflows.assembly import Federation

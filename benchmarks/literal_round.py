@@ -16,7 +16,7 @@ from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Common, Shard, Site, Task
 from tppr.federation.training import Batch
 from tppr.methods.tppr import TpprBriefing, TpprSettings, TpprSite
-from tppr.models.anchored import Outputs
+from tppr.models.anchored import Outputs, read_out
 
 
 @cache
@@ -42,7 +42,7 @@ class LiteralSite(TpprSite):
             optimizers = self.fresh_optimizers(weights, round_index)
             losses = []
             for batch in self.batches(shard, round_index):
-                prompts = self.prompts(weights)
+                prompts = self.body(weights)
                 real, synthetic = batch.inputs.tensor_split([len(batch.labels)])
                 features = [self.features(part, prompts) for part in (real, synthetic) if len(part)]
                 loss = self.loss(weights, torch.cat(features), batch)
@@ -59,7 +59,7 @@ class LiteralSite(TpprSite):
     def teacher_outputs(self, batch: Batch) -> Outputs:
         teacher = self.briefing.teacher
         features = self.features(batch.inputs[len(batch.labels) :], teacher["prompts"])
-        return self.read_out(features, teacher)
+        return read_out(self.network, features, teacher)
 
     def features(self, inputs: Tensor, prompts: Tensor) -> Tensor:
         halved = self.backbone.dtype == torch.bfloat16

@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import diffusers
 import pytest
 import torch
 import transformers
+from diffusers.pipelines.latent_diffusion import pipeline_latent_diffusion as ldm
 from helpers import COLOURS, write_classes
 from hypothesis import settings
 
@@ -61,6 +63,7 @@ def tiny_vit(tmp_path_factory):
 def letter_tokenizer():
     letters = string.ascii_lowercase + string.digits
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{c}" for c in letters)]
+    words.append("*")
     return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
 
 
@@ -70,6 +73,39 @@ def tiny_text_encoder(tmp_path_factory, letter_tokenizer):
     letter_tokenizer.save_pretrained(folder)
     config = transformers.BertConfig(**SHAPE, intermediate_size=16, vocab_size=80)
     return save_randomised(transformers.BertModel(config), folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_diffusion(tmp_path_factory, letter_tokenizer):
+    """Random, so its images mean nothing."""
+    folder = tmp_path_factory.mktemp("diffusion")
+    narrow = {"norm_num_groups": 2, "layers_per_block": 1}
+    text = {"encoder_layers": 1, "encoder_ffn_dim": 8, "encoder_attention_heads": 2, "head_dim": 4}
+    parts = {
+        "bert": ldm.LDMBertModel(ldm.LDMBertConfig(80, 24, **text, d_model=8)),
+        "unet": diffusers.UNet2DConditionModel(
+            sample_size=4,
+            down_block_types=["DownBlock2D"],
+            up_block_types=["UpBlock2D"],
+            block_out_channels=[8],
+            cross_attention_dim=8,
+            attention_head_dim=2,
+            **narrow,
+        ),
+        "vqvae": diffusers.AutoencoderKL(
+            down_block_types=["DownEncoderBlock2D"] * 2,
+            up_block_types=["UpDecoderBlock2D"] * 2,
+            block_out_channels=[4, 4],
+            **narrow,
+        ),
+    }
+    pipeline = diffusers.LDMTextToImagePipeline(
+        **parts, tokenizer=letter_tokenizer, scheduler=diffusers.DDIMScheduler()
+    )
+    pipeline.save_pretrained(folder)
+    for name, part in parts.items():
+        save_randomised(part, folder / name)
+    return str(folder)
 
 
 @pytest.fixture(scope="session")
@@ -83,7 +119,7 @@ def colour_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_settings(tiny_dinov2, tiny_text_encoder, colour_folder):
+def tiny_settings(tiny_dinov2, tiny_text_encoder, tiny_diffusion, colour_folder):
     """A whole run in about a second."""
     return {
         "data": str(colour_folder),
@@ -108,6 +144,14 @@ def tiny_settings(tiny_dinov2, tiny_text_encoder, colour_folder):
         "synthesis.student_steps": 2,
         "synthesis.augment.crop_padding": 1,
         "tppr.first_block": 1,
+        "mfcl.generator_steps": 3,
+        "dddr.model": tiny_diffusion,
+        "dddr.inversion_rounds": 1,
+        "dddr.inversion_steps": 1,
+        "dddr.images_per_class": 3,
+        "dddr.current_per_class": 1,
+        "dddr.sampling_steps": 2,
+        "dddr.contrast_width": 8,
     }
 
 

@@ -1,6 +1,7 @@
 import copy
 import io
 import os
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from tppr.config import RunSettings, resolve
 from tppr.data.dataset import load_dataset, select
 from tppr.data.sources import open_source
 from tppr.federation.loop import Position, learn_task
+from tppr.federation.training import trainable
 from tppr.federation.transport import Traffic
 from tppr.workflows import assembly
 from tppr.workflows.scenario import Scenario
@@ -51,6 +53,11 @@ def write_classes(folder, counts, first=0):
 
 def same_tensors(one, other):
     return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+
+def features_of(site, weights, batch):
+    body = {"prompts": site.body(weights)}
+    return site.backbone.training_features([site.groups(batch)], [weights | body])[0]
 
 
 def files_of(folder):
@@ -97,6 +104,17 @@ class Federation(assembly.Federation):
                 self.memories_at[id(reached)] = copy.deepcopy(self.memories)
             position = history[-1][-1]
         return history
+
+    def first_step(self, task=1):
+        """A site as its first step of a task finds it, with that step's weights and batch."""
+        opened, task = self.learn()[task][0], self.tasks[task]
+        site, request = (
+            self.make_site(task, opened.briefing),
+            self.server.request(opened.state, task, 0),
+        )
+        shard = replace(self.shards(task)[0], memory=self.memories_at[id(opened)].get(0, {}))
+        weights = trainable(site.starting_weights(request, shard))
+        return site, weights, next(site.batches(shard, 0))
 
     def classifier(self):
         return self.server.classifier(self.learn()[-1][-1].state)

@@ -66,7 +66,7 @@ def test_a_whole_run_learns_in_bf16(tiny_settings, tmp_path, device):
     assert tppr.run(out=tmp_path, settings=settings).final_accuracy > 60
 
 
-@pytest.mark.parametrize("method", ["finetune", "lander", "tppr"])
+@pytest.mark.parametrize("method", ["finetune", "lander", "tppr", "lwf", "target", "mfcl"])
 def test_a_round_never_reads_a_value_back_from_the_device(backbone, tiny_settings, method):
     """Meta tensors have no values: reading one fails, as does mixing them with the CPU's."""
     meta = torch.device("meta")

@@ -8,14 +8,19 @@ from tppr.methods import all_methods
 ROOT = Path(__file__).parents[1]
 
 
+def stated(cell, method):
+    """A cell reads "`0.4`", or "`0.4`; finetune: `-1.0`"."""
+    values = dict(re.findall(r"(?:(\w+): )?`(.*?)`", cell))
+    return json.loads(values.get(method, values[""]))
+
+
 def test_the_settings_page_lists_every_key_with_its_default():
     page = (ROOT / "docs/settings.md").read_text()
     listed = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", page, re.MULTILINE))
     keys = set(keys_of(RunSettings))
     for name, method in all_methods().items():
         defaults = flatten(method.settings().model_dump())
-        stated = {key: json.loads(listed[key].strip("`")) for key in defaults}
-        assert stated | ({"model.background": -1} if name == "finetune" else {}) == defaults
+        assert {key: stated(listed[key], name) for key in defaults} == defaults
         keys |= defaults.keys()
     assert listed.keys() == keys
 

@@ -90,7 +90,7 @@ class TestEveryMethod:
             shards = [shard for shard in shards if len(shard.data)]
             request = federation.server.request(opened.state, task, 0)
             together, in_turn = Total(), Total()
-            for reply in site.respond(0, request, shards):
+            for reply in site.respond(0, request, copy.deepcopy(shards)):
                 together.add(reply)
             for shard in shards[::-1]:
                 in_turn.add(*site.respond(0, request, [shard]))
@@ -99,9 +99,9 @@ class TestEveryMethod:
 
     def test_a_task_resumes_exactly_from_every_position(self, backbone, tiny_settings, method):
         federation = Federation(backbone, tiny_settings, method=method, tasks=2)
-        first, (*positions, closed) = federation.learn()
-        task = federation.tasks[1]
-        for start in [first[-1], *positions]:
+        *earlier, (*positions, closed) = federation.learn()
+        task = federation.tasks[-1]
+        for start in [*(own[-1] for own in earlier), *positions]:
             federation.memories = copy.deepcopy(federation.memories_at[id(start)])
             transport = federation.transport(task, federation.shards(task), Traffic())
             *_, again = learn_task(federation.server, transport, task, start)

@@ -1,4 +1,4 @@
-from dataclasses import replace
+import copy
 
 import pytest
 import torch
@@ -11,10 +11,11 @@ from torch.testing import assert_close
 
 from tppr import TpprError
 from tppr.methods.lander import LanderOptions, loss_weights
-from tppr.models.anchored import bounding_loss
+from tppr.models.anchored import Anchors, bounding_loss, read_out
 from tppr.models.label_text import LabelEncoder, TextSettings, describe
-from tppr.synthesis.generator import Generator
-from tppr.synthesis.inversion import Inversion, adversarial_loss, draw_labels
+from tppr.synthesis.generator import TextGenerator
+from tppr.synthesis.losses import adversarial_loss
+from tppr.synthesis.text_inversion import TextInversion, draw_labels
 
 
 @pytest.fixture(scope="module")
@@ -24,13 +25,20 @@ def second_task(backbone, tiny_settings):
     return federation, first[-1].state, second[0]
 
 
+def inversion_of(second_task, anchor_weight=5.0, **changes):
+    federation, state, _ = second_task
+    settings = federation.config.method.synthesis.model_copy(update=changes)
+    anchors = Anchors(state.anchors, anchor_weight, radius=0.015)
+    return TextInversion(federation.server.teacher(state), anchors, settings, stream())
+
+
 def gradients(second_task, which_loss, nudge=0.0):
     federation, _, opened = second_task
     task = federation.tasks[1]
     site = federation.make_site(task, opened.briefing)
     batch = next(site.batches(federation.shards(task)[0], 0))
     weights = {name: (t + nudge).requires_grad_() for name, t in opened.state.weights.items()}
-    outputs = site.read_out(site.backbone(batch.inputs, weights["prompts"]), weights)
+    outputs = read_out(site.network, site.backbone(batch.inputs, weights["prompts"]), weights)
     real = len(batch.labels)
     if which_loss == "current":
         site.current_loss(outputs[:real], weights["head"], batch).backward()
@@ -75,15 +83,17 @@ def test_every_stored_view_has_its_own_teacher_output(backbone, tiny_settings, s
     site = federation.make_site(federation.tasks[1], briefing)
     assert len(site.pool) == 3 * len(briefing.pool)
     assert not torch.equal(site.pool[-len(briefing.pool) :], briefing.pool)
-    live = site.read_out(
-        backbone.features(site.pool[-2:], briefing.teacher["prompts"]), briefing.teacher
+    live = read_out(
+        site.network,
+        backbone.features(site.pool[-2:], briefing.teacher["prompts"]),
+        briefing.teacher,
     )
     assert_close(site.targets.logits[-2:], live.logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("side", [8, 32, 80])
 def test_redrawing_the_noisy_layer_changes_the_images_and_no_other_weight(side):
-    generator = Generator(text_width=6, batch=13, side=side, channels=2, stream=stream())
+    generator = TextGenerator(text_width=6, batch=13, side=side, channels=2, stream=stream())
     embeddings = torch.randn(13, 6, generator=stream())
     before, weights = (
         generator(embeddings),
@@ -117,42 +127,28 @@ def test_the_adversarial_loss_counts_only_agreements():
 
 
 def test_synthesis_trains_its_own_parts_and_leaves_the_teacher_alone(second_task):
-    federation, state, _ = second_task
-    teacher = federation.server.teacher(state)
-    frozen = teacher.weights | teacher.backbone.state_dict()
-    before = {name: tensor.clone() for name, tensor in frozen.items()}
-    inversion = Inversion(teacher, federation.config.method.synthesis, stream())
-    student = inversion.student
+    inversion = inversion_of(second_task)
+    frozen = inversion.teacher.weights | inversion.backbone.state_dict()
+    before, student = copy.deepcopy(frozen), inversion.student.weights
     pool = inversion.make_pool()
     assert (pool.shape, pool.dtype) == ((16, 3, 8, 8), torch.uint8)
     assert same_tensors(frozen, before)
     assert (inversion.mean != 0.5).all()
     assert (inversion.deviation != 0.2).all()
-    assert not any(torch.equal(inversion.student[name], student[name]) for name in student)
+    assert not any(torch.equal(inversion.student.weights[name], student[name]) for name in student)
 
 
 def test_the_adversarial_term_changes_only_the_later_rounds(second_task):
-    federation, state, _ = second_task
-
-    def pool(weight):
-        settings = federation.config.method.synthesis.model_copy(
-            update={"adversarial_weight": weight}
-        )
-        return Inversion(federation.server.teacher(state), settings, stream()).make_pool()
-
-    weak, strong = pool(0.1), pool(100.0)
+    weak, strong = (inversion_of(second_task, adversarial_weight=w).make_pool() for w in (0.1, 100))
     assert torch.equal(weak[:8], strong[:8])
     assert not torch.equal(weak[8:], strong[8:])
 
 
 def test_the_teacher_finds_each_class_in_the_pool(second_task):
-    federation, state, _ = second_task
-    teacher = replace(federation.server.teacher(state), bounding_weight=0.0)
-    changes = {"steps": 60, "rounds": 1, "warmup_rounds": 0, "batch": 9}
-    settings = federation.config.method.synthesis.model_copy(update=changes)
-    pool = Inversion(teacher, settings, stream()).make_pool()
-    seen = teacher.read_out(teacher.backbone.features(pool, teacher.weights["prompts"]))
-    assert (seen.logits.argmax(1) == torch.arange(3).repeat(3)).sum() >= 8
+    inversion = inversion_of(second_task, 0.0, steps=60, rounds=1, warmup_rounds=0, batch=9)
+    teacher = inversion.teacher
+    logits = teacher.logits(inversion.backbone.features(inversion.make_pool(), teacher.body))
+    assert (logits.argmax(1) == torch.arange(3).repeat(3)).sum() >= 8
 
 
 @pytest.mark.parametrize(

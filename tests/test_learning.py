@@ -14,6 +14,8 @@ from tppr.methods import all_methods
 from tppr.models.calibration import CalibrationSums, calibration_error
 from tppr.storage.model_folder import read_card, read_part
 
+TEACHABLE = [name for name, method in all_methods().items() if not method.protocol]
+
 
 def part(model, name):
     return read_part(model, read_card(model), name)
@@ -33,7 +35,7 @@ def later_site(tmp_path):
     return write_classes(tmp_path / "later", {"yellow": 8, "white": 8})
 
 
-@pytest.mark.parametrize("method", all_methods())
+@pytest.mark.parametrize("method", TEACHABLE)
 def test_the_story(learn_settings, tmp_path, caplog, method):
     def sites(month, *layouts, first):
         return [
@@ -69,7 +71,7 @@ def test_the_story(learn_settings, tmp_path, caplog, method):
     assert result.accuracy >= (100 if method in ("frozen", "moments") else 60)
 
 
-@pytest.mark.parametrize("method", all_methods())
+@pytest.mark.parametrize("method", TEACHABLE)
 def test_one_site_one_class_one_image_at_a_time(learn_settings, tmp_path, method):
     for step, name in enumerate(["red", "blue", "red"]):
         site = write_classes(tmp_path / f"site{step}", {name: 1}, first=step)

@@ -105,7 +105,7 @@ def test_the_finished_model_reads_what_the_last_forward_pass_read(backbone, tiny
     *_, last_round, closed = federation.learn()[-1]
     site = federation.make_site(federation.tasks[-1], last_round.briefing)
     prompts = federation.server.classifier(closed.state).prompts
-    assert torch.equal(prompts, site.prompts(last_round.state.weights))
+    assert torch.equal(prompts, site.body(last_round.state.weights))
     assert prompts.shape[1] == (4 if replay == "attention" else 2)
     assert not torch.equal(prompts, last_round.state.weights["prompts"])
     if replay == "learned":

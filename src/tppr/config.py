@@ -2,8 +2,9 @@
 
 import difflib
 import logging
+import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -16,6 +17,7 @@ from tppr.data.formats import digits
 from tppr.devices import DeviceName, Precision
 from tppr.errors import TpprError
 from tppr.methods import all_methods, find_method
+from tppr.models import resnet
 from tppr.settings import Section
 from tppr.text import read_text
 
@@ -26,7 +28,8 @@ Flat = dict[str, Any]
 
 _MAX_FILE_BYTES = 2**20
 _PER_METHOD = "per_method."
-_PATH_KEYS = ("data", "backbone", "text.encoder")
+_ON_RESNET = "on_resnet."
+_PATH_KEYS = ("data", "backbone", "text.encoder", "dddr.model")
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
@@ -37,9 +40,9 @@ class Setup(Section):
     method: Annotated[str, AnyCase] = "tppr"
     """The learning method."""
     backbone: str = Field(default="facebook/dinov2-small", min_length=1)
-    """A ViT or DINOv2 model, by hub name or folder."""
+    """A ViT or DINOv2 model, by hub name or folder; or "resnet18", to train that from scratch."""
     image_size: int = Field(default=224, ge=1, le=1024)
-    """Side of the backbone's input in pixels: a multiple of its patch size."""
+    """Side of the backbone's input in pixels: for a ViT, a multiple of its patch size."""
     seed: int = Field(default=2023, ge=0, lt=2**32)
     """Of all random choices."""
     min_count: int = Field(default=1, ge=1)
@@ -94,7 +97,9 @@ def read_preset(name: str) -> Flat:
     if name.lower() not in preset_names():
         raise TpprError(f"Unknown preset '{name}'. The presets are: {', '.join(preset_names())}.")
     file = resources.files("tppr.presets") / f"{name.lower()}.toml"
-    return flatten(tomllib.loads(file.read_text("utf-8")))
+    own = flatten(tomllib.loads(file.read_text("utf-8")))
+    base = own.pop("preset", None)
+    return read_preset(base) | own if base else own
 
 
 def read_file(path: Path) -> Flat:
@@ -119,29 +124,47 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Flat:
 def resolve(kind: type[General], *layers: Flat, flags: Flat) -> Config[General]:
     """Later layers override earlier ones, and `flags` all of them.
 
-    A layer may carry settings of several methods: those that the chosen method lacks are dropped,
-    and a table `per_method.NAME` counts only if NAME is chosen.
+    A layer may carry settings of several methods: those that the chosen method lacks are dropped.
+    A table `per_method.NAME` counts only if NAME is chosen, and `on_resnet` only on resnet18.
     """
     known = {key for method in all_methods().values() for key in keys_of(method.settings)}
     known |= set(keys_of(kind))
     layers = (*layers, flags)
-    named = [layer["method"] for layer in layers if "method" in layer]
-    name = str(named[-1]).strip().lower() if named else kind.model_fields["method"].default
+    name = str(_merge(layers, known).get("method", kind.model_fields["method"].default))
+    name = name.strip().lower()
     method = find_method(name)
-
-    merged: Flat = {}
-    for layer in layers:
-        for key in sorted(layer, key=lambda key: key.startswith(_PER_METHOD)):
-            only_for, plain = name, key
-            if key.startswith(_PER_METHOD):
-                only_for, _, plain = key.removeprefix(_PER_METHOD).partition(".")
-                find_method(only_for)
-            _check_known(plain, known)
-            if only_for == name:
-                merged[plain] = _absolute(layer[key]) if plain in _PATH_KEYS else layer[key]
+    merged = _merge(layers, known, name)
+    if merged.get("backbone") == resnet.NAME:
+        if method.on_resnet is None:
+            raise TpprError(f"The method '{name}' needs a pretrained ViT, not {resnet.NAME}.")
+        merged = _merge((dict(method.on_resnet), *layers), known, name, on_resnet=True)
+    if method.protocol.keys() - set(keys_of(kind)):
+        raise TpprError(f"The method '{name}' is only a yardstick for experiments: use tppr run.")
     for key in sorted(flags.keys() & known - {*keys_of(kind), *keys_of(method.settings)}):
         logger.warning("The method '%s' has no setting '%s'; it is ignored.", name, key)
-    return Config(validate(kind, merged), validate(method.settings, merged))
+    general = validate(kind, merged).model_copy(update=method.protocol)
+    return Config(general, validate(method.settings, merged))
+
+
+def _merge(
+    layers: Sequence[Flat], known: set[str], method: str = "", on_resnet: bool = False
+) -> Flat:
+    """Within a layer, a key under a condition overrides one without."""
+    merged: Flat = {}
+    for layer in layers:
+        for key in sorted(layer, key=lambda key: (key.startswith(_ON_RESNET), _PER_METHOD in key)):
+            plain, applies = (
+                key.removeprefix(_ON_RESNET),
+                on_resnet or not key.startswith(_ON_RESNET),
+            )
+            if plain.startswith(_PER_METHOD):
+                only_for, _, plain = plain.removeprefix(_PER_METHOD).partition(".")
+                find_method(only_for)
+                applies &= only_for == method
+            _check_known(plain, known)
+            if applies:
+                merged[plain] = _stored_form(plain, layer[key])
+    return merged
 
 
 def keys_of(section: type[Section], prefix: str = "") -> Iterator[str]:
@@ -186,9 +209,11 @@ def _check_known(key: str, known: set[str]) -> None:
         raise TpprError(f"Unknown setting '{key}'.{hint}")
 
 
-def _absolute(value: object) -> object:
+def _stored_form(key: str, value: object) -> object:
     """Stored settings must name the same files from any working directory."""
-    if not isinstance(value, str | Path) or value in ("", digits.NAME):
+    if key not in _PATH_KEYS or not isinstance(value, str | Path) or value in ("", digits.NAME):
         return value
+    if key == "backbone" and re.sub("[-_ ]", "", str(value)).lower() == resnet.NAME:
+        return resnet.NAME
     path = Path(value).expanduser()
     return str(path.resolve()) if path.exists() else str(value)

@@ -1,7 +1,7 @@
 """Typed records of tensors: the form of every message and every stored state."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Self, get_type_hints
 
 import torch
@@ -43,10 +43,13 @@ class Record:
 
     @classmethod
     def from_tensors(cls, flat: Mapping[str, Tensor]) -> Self:
+        """A tensor with a default may be absent, as it is in files older than the field."""
         values: dict[str, object] = {}
+        optional = {field.name for field in fields(cls) if field.default_factory is not MISSING}
         for name, kind in get_type_hints(cls).items():
             if kind is Tensor:
-                values[name] = flat[name]
+                if name in flat or name not in optional:
+                    values[name] = flat[name]
             else:
                 inner = under(name, flat)
                 values[name] = inner if kind == Tensors else kind.from_tensors(inner)

@@ -9,9 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from tppr.data.images import ImageSet
+from tppr.models.backbone import Backbone
 from tppr.models.classifier import Classifier
-from tppr.models.vit import PromptedViT
 from tppr.records import Record, Tensors
 from tppr.settings import Section
 
@@ -47,8 +49,18 @@ class Shard:
 class Common:
     """What every party has before any message is sent."""
 
-    backbone: PromptedViT
+    backbone: Backbone
     seed: int
+
+
+@dataclass(frozen=True)
+class Replay:
+    """For the report: what a method made in place of the known classes' images."""
+
+    images: Tensor
+    """uint8"""
+    student: Classifier | None = None
+    """A model that has learned from those images alone."""
 
 
 class Server(ABC):
@@ -103,6 +115,14 @@ class Server(ABC):
         An image counts once going forward, and once more if a gradient comes back.
         """
 
+    def other_seconds(self, task: Task, sites: int) -> float:
+        """About how long the task spends in large networks other than the backbone."""
+        return 0.0
+
+    def replay(self, state: Any, briefing: Any) -> Replay | None:
+        """Given what `open_task` returned."""
+        return None
+
 
 class Site(ABC):
     """Built anew for each task. All that it holds follows from the briefing and the shards, so
@@ -131,3 +151,9 @@ class Method:
     site: type[Site]
     without_training: Mapping[str, object] | None = None
     """Settings under which a task adds its images to the model but trains nothing, if any do."""
+    on_resnet: Mapping[str, object] | None = None
+    """The defaults that differ on a ResNet. None if the method needs a pretrained ViT."""
+    fixed: tuple[str, ...] = ()
+    """Settings that shape the stored state, so that `learn` cannot change them later."""
+    protocol: Mapping[str, object] = field(default_factory=dict)
+    """Settings of `run` that the method overrules. One that has any is for experiments only."""

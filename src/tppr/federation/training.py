@@ -1,4 +1,4 @@
-"""A site's local training, for any method whose sites train prompts."""
+"""A site's local training, for any method whose sites train by gradient steps."""
 
 import math
 from abc import abstractmethod
@@ -15,7 +15,8 @@ from tppr.data.transforms import Augmentation, augment
 from tppr.devices import upload
 from tppr.federation.averaging import Update
 from tppr.federation.roles import Shard, Site
-from tppr.models.prompted import HEAD, PROMPTS
+from tppr.models.backbone import BODY, RUNNING
+from tppr.models.prompted import HEAD
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
@@ -43,13 +44,25 @@ class TrainSettings(Section):
     """Learning rate of the head."""
     momentum: float = Field(default=0.0, ge=0, lt=1)
     """For SGD."""
-    schedule: Literal["constant", "cosine"] = "constant"
-    """Of all learning rates over a task's rounds."""
+    schedule: Literal["constant", "cosine", "steps", "exponential"] = "constant"
+    """Of all learning rates over a task's rounds. "steps" divides by ten after a half and after
+    three quarters of them, "exponential" by ten over all of them."""
+    cosine_floor: float = Field(default=0.0, ge=0, le=1)
+    """The share of the rates at which "cosine" ends."""
     correct_skew: bool = True
     """Add the log of a site's own class frequencies to its logits, so that they are not learned."""
     weighted_average: bool = True
     """Weigh sites by their number of images. LANDER's code weighs them equally."""
     augment: Augmentation = Augmentation()
+
+    def rate_share(self, round_index: int, rounds: int) -> float:
+        done = round_index / rounds
+        return {
+            "constant": 1.0,
+            "cosine": 1 - (1 - self.cosine_floor) * (1 - math.cos(math.pi * done)) / 2,
+            "steps": 0.1 ** ((done >= 0.5) + (done >= 0.75)),
+            "exponential": 0.1**done,
+        }[self.schedule]
 
 
 @dataclass(frozen=True)
@@ -60,11 +73,16 @@ class Batch:
     """Of the real images."""
     log_prior: Tensor
     """(classes,): to add to the real images' logits."""
-    site: int
+    shard: Shard
     rows: Tensor
-    """Where the real images are in the site's shard."""
+    """Where the real images are in the shard."""
     replayed: Tensor | None = None
     """Where the replayed images are in the method's pool."""
+
+
+def trainable(weights: Tensors) -> Tensors:
+    """A copy to take steps on."""
+    return {name: t.clone().requires_grad_(name != RUNNING) for name, t in weights.items()}
 
 
 @dataclass(eq=False)
@@ -73,14 +91,14 @@ class _Trainee:
 
     weights: Tensors
     optimizers: list[torch.optim.Optimizer]
-    share: int
+    shard: Shard
     batch: Batch
     later_batches: Iterator[Batch]
     losses: list[Tensor] = field(default_factory=list)
 
 
 class TrainingSite(Site):
-    """Subclasses give the loss, and may change the batches, the prompts read, or the steps taken.
+    """Subclasses give the loss, and may change the batches, the body read, or the steps taken.
 
     `settings` needs `train` and `rounds`.
     """
@@ -92,9 +110,27 @@ class TrainingSite(Site):
     def current_labels(self) -> Tensor:
         return torch.tensor(self.task.current, device=self.backbone.device)
 
-    def prompts(self, weights: Tensors) -> Tensor:
-        """The prompts that the forward pass reads."""
-        return weights[PROMPTS]
+    @property
+    def can_fuse(self) -> bool:
+        return self.backbone.device.type in ("cpu", "cuda")
+
+    def starting_weights(self, request: Any, shard: Shard) -> Tensors:
+        return request.weights
+
+    def body(self, weights: Tensors) -> Tensor:
+        """What the forward pass reads."""
+        return weights[BODY]
+
+    def groups(self, batch: Batch) -> Sequence[Tensor]:
+        """The inputs, cut into the parts that BatchNorm sees apart."""
+        return [batch.inputs]
+
+    def reply(self, request: Any, shard: Shard, trained: Tensors, loss: Tensor) -> Record:
+        return self.update(request.weights, shard, trained, loss)
+
+    def update(self, start: Tensors, shard: Shard, trained: Tensors, loss: Tensor) -> Update:
+        share = len(shard.data) if self.settings.train.weighted_average else 1
+        return Update.of(start, trained, loss, share)
 
     def constrain(self, weights: Tensors, start: Tensors) -> None:
         """Correct the weights in place after each step of a round that began at `start`."""
@@ -104,23 +140,26 @@ class TrainingSite(Site):
         train: TrainSettings = self.settings.train
         scale = train.later_prompt_scale if self.task.index else 1.0
         return {
-            PROMPTS: (train.prompt_optimizer, scale * train.prompt_lr),
+            BODY: (train.prompt_optimizer, scale * train.prompt_lr),
             HEAD: (train.head_optimizer, train.head_lr),
         }
+
+    def log_prior(self, labels: Tensor) -> Tensor:
+        counts = torch.full((self.task.classes,), _ABSENT_COUNT, device=labels.device)
+        counts.index_add_(0, labels, torch.ones(len(labels), device=labels.device))
+        return (counts / len(labels)).log() * self.settings.train.correct_skew
 
     def batches(self, shard: Shard, round_index: int) -> Iterator[Batch]:
         train: TrainSettings = self.settings.train
         stream = torch_stream(self.seed, "train", self.task.index, round_index, shard.site)
         data, device = shard.data, self.backbone.device
-        counts = torch.full((self.task.classes,), _ABSENT_COUNT, device=device)
-        counts.index_add_(0, data.labels, torch.ones(len(data), device=device))
-        log_prior = (counts / len(data)).log() * train.correct_skew
+        log_prior = self.log_prior(data.labels)
         for _ in range(train.epochs):
             order = upload(torch.randperm(len(data), generator=stream), device)
             # Even batches: a last one of a single image would take as large a step as the rest.
             for rows in order.tensor_split(math.ceil(len(data) / train.batch)):
                 inputs = self.backbone.prepare(augment(data.images[rows], train.augment, stream))
-                yield Batch(inputs, data.labels[rows], log_prior, shard.site, rows)
+                yield Batch(inputs, data.labels[rows], log_prior, shard, rows)
 
     def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
         """Train as many sites at once as fill a backbone pass; when one ends, the next steps in.
@@ -128,7 +167,7 @@ class TrainingSite(Site):
         The largest go first, so that none is left to finish alone.
         """
         largest_first = sorted(shards, key=lambda shard: len(shard.data), reverse=True)
-        waiting = (self._begin(shard, request.weights, round_index) for shard in largest_first)
+        waiting = (self._begin(shard, request, round_index) for shard in largest_first)
         active: list[_Trainee] = []
         upcoming = next(waiting, None)
         while upcoming or active:
@@ -142,28 +181,26 @@ class TrainingSite(Site):
                 else:
                     active.remove(trainee)
                     loss = torch.stack(trainee.losses).mean()
-                    yield Update.of(request.weights, trainee.weights, loss, trainee.share)
+                    yield self.reply(request, trainee.shard, trainee.weights, loss)
 
-    def _begin(self, shard: Shard, start: Tensors, round_index: int) -> _Trainee:
-        weights = {name: tensor.clone().requires_grad_() for name, tensor in start.items()}
-        share = len(shard.data) if self.settings.train.weighted_average else 1
+    def _begin(self, shard: Shard, request: Record, round_index: int) -> _Trainee:
+        weights = trainable(self.starting_weights(request, shard))
         batches = self.batches(shard, round_index)
         optimizers = self.fresh_optimizers(weights, round_index)
-        return _Trainee(weights, optimizers, share, next(batches), batches)
+        return _Trainee(weights, optimizers, shard, next(batches), batches)
 
     def _fit_one_pass(self, trainees: list[_Trainee]) -> bool:
-        return sum(len(t.batch.inputs) for t in trainees) <= self.backbone.images_per_pass
+        images = sum(len(trainee.batch.inputs) for trainee in trainees)
+        return self.backbone.sites_share_passes and images <= self.backbone.images_per_pass
 
     def _step(self, trainees: list[_Trainee], start: Tensors) -> None:
-        counts = [len(trainee.batch.inputs) for trainee in trainees]
-        features = self.backbone(
-            torch.cat([trainee.batch.inputs for trainee in trainees]),
-            torch.stack([self.prompts(trainee.weights) for trainee in trainees]),
-            counts,
+        features = self.backbone.training_features(
+            [self.groups(trainee.batch) for trainee in trainees],
+            [trainee.weights | {BODY: self.body(trainee.weights)} for trainee in trainees],
         )
         losses = [
             self.loss(trainee.weights, own, trainee.batch)
-            for trainee, own in zip(trainees, features.split(counts), strict=True)
+            for trainee, own in zip(trainees, features, strict=True)
         ]
         torch.autograd.backward(losses)
         for trainee, loss in zip(trainees, losses, strict=True):
@@ -176,16 +213,13 @@ class TrainingSite(Site):
 
     def fresh_optimizers(self, weights: Tensors, round_index: int) -> list[torch.optim.Optimizer]:
         train: TrainSettings = self.settings.train
-        decay = 1.0
-        if train.schedule == "cosine":
-            decay = (1 + math.cos(math.pi * round_index / self.settings.rounds)) / 2
+        decay = train.rate_share(round_index, self.settings.rounds)
         groups: dict[Optimizer, list[dict[str, Any]]] = {"adam": [], "sgd": []}
         for name, (kind, rate) in self.optimizers().items():
             groups[kind].append({"params": [weights[name]], "lr": decay * rate})
         optimizers: list[torch.optim.Optimizer] = []
         if groups["adam"]:
-            fused = self.backbone.device.type in ("cpu", "cuda")
-            optimizers.append(torch.optim.Adam(groups["adam"], fused=fused))
+            optimizers.append(torch.optim.Adam(groups["adam"], fused=self.can_fuse))
         if groups["sgd"]:
             optimizers.append(torch.optim.SGD(groups["sgd"], momentum=train.momentum))
         return optimizers

@@ -1,18 +1,35 @@
-"""One module per method, named after it. A module is a method if it defines `METHOD`."""
+"""One module per method, named after it. A module is a method if it defines `METHOD`.
+
+Other packages add methods through the entry point group "tppr.methods".
+"""
 
 import importlib
+import logging
 import pkgutil
 from functools import cache
+from importlib.metadata import entry_points
 
-from tppr.errors import TpprError
+from tppr.errors import TpprError, first_line
 from tppr.federation.roles import Method
+
+logger = logging.getLogger(__name__)
 
 
 @cache
 def all_methods() -> dict[str, Method]:
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
     modules = {name: importlib.import_module(f"{__name__}.{name}") for name in names}
-    return {name: module.METHOD for name, module in modules.items() if hasattr(module, "METHOD")}
+    methods = {name: module.METHOD for name, module in modules.items() if hasattr(module, "METHOD")}
+    for entry in entry_points(group="tppr.methods"):
+        try:
+            if entry.name.lower() in methods:
+                raise TpprError("that name is taken")
+            if not isinstance(method := entry.load(), Method):
+                raise TpprError("it is no tppr.extension.Method")
+            methods[entry.name.lower()] = method
+        except Exception as error:  # another package's fault must not stop the other methods
+            logger.warning("Cannot add '%s' (%s): %s", entry.name, entry.value, first_line(error))
+    return methods
 
 
 def find_method(name: str) -> Method:

@@ -1,40 +1,49 @@
 """Federated finetuning (FedAvg, McMahan et al., 2017), with no defence against forgetting.
 
-The other prompt-training methods extend its two halves.
+The other methods that train a network extend its two halves.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Method, Server, Task
-from tppr.federation.training import Batch, TrainingSite, TrainSettings
-from tppr.models.classifier import Classifier, directions
-from tppr.models.prompted import (
-    HEAD,
-    PROMPTS,
-    ModelSettings,
-    cosine_logits,
-    estimate_whitening,
-    initial_prompts,
-    new_rows,
-    with_background,
-)
+from tppr.federation.training import Batch, Optimizer, TrainingSite, TrainSettings
+from tppr.models.backbone import BODY, RUNNING
+from tppr.models.classifier import Classifier
+from tppr.models.networks import Network, network_on
+from tppr.models.prompted import HEAD, ModelSettings
+from tppr.models.resnet import ResNet18
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
 
+AS_PUBLISHED = {"train.correct_skew": False, "train.weighted_average": False}
+"""On a ResNet the methods are the published ones, without this project's additions."""
 
-class PromptedSettings(Section):
+
+class ResNetSettings(Section):
+    optimizer: Optimizer = "sgd"
+    """For all weights of `resnet18`, in place of those under `train`. Fresh in every round."""
+    lr: float = Field(default=0.01, ge=0)
+    """Its learning rate."""
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    """For SGD."""
+    weight_decay: float = Field(default=5e-4, ge=0)
+    """Added to the gradient."""
+
+
+class NetworkSettings(Section):
     rounds: int = Field(default=6, ge=1)
     """Rounds in each task."""
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
+    resnet: ResNetSettings = ResNetSettings()
 
 
 class PlainModelSettings(ModelSettings):
@@ -42,7 +51,7 @@ class PlainModelSettings(ModelSettings):
     background: float = Field(default=-1.0, ge=-1, le=1)
 
 
-class FinetuneSettings(PromptedSettings):
+class FinetuneSettings(NetworkSettings):
     model: PlainModelSettings = PlainModelSettings()
 
 
@@ -58,72 +67,86 @@ class FinetuneBriefing(Record):
 
 
 class FinetuneServer(Server):
-    settings: PromptedSettings
+    settings: NetworkSettings
     state_type: type[Record] = FinetuneState
     briefing_type: type[Record] = FinetuneBriefing
 
+    def network(self, state: FinetuneState) -> Network:
+        return network_on(self.backbone, self.settings.model, state.whitening)
+
     def initial_state(self) -> FinetuneState:
         stream = torch_stream(self.seed, "initial model")
-        prompts = initial_prompts(self.backbone, self.settings.model.prompts, stream)
-        whitening = estimate_whitening(self.backbone, prompts, self.settings.model, stream)
-        return FinetuneState(
-            {PROMPTS: prompts, HEAD: new_rows(0, self.backbone, stream)}, whitening
-        )
+        network = network_on(self.backbone, self.settings.model)
+        weights = network.new_body(stream)
+        whitening = network.fitted_to(weights, stream).whitening
+        return FinetuneState(weights | {HEAD: network.new_rows(0, stream)}, whitening)
 
     def open_task(self, state: Any, task: Task) -> tuple[Any, Any]:
         stream = torch_stream(self.seed, "head", task.index)
-        rows = new_rows(task.classes - task.known, self.backbone, stream)
+        rows = self.network(state).new_rows(task.classes - task.known, stream)
         weights = state.weights | {HEAD: torch.cat([state.weights[HEAD], rows])}
         return replace(state, weights=weights), FinetuneBriefing(state.whitening)
 
     def rounds(self, task: Task) -> int:
         return self.settings.rounds
 
-    def request(self, state: FinetuneState, task: Task, round_index: int) -> Train:
+    def request(self, state: Any, task: Task, round_index: int) -> Record:
         return Train(state.weights)
 
     def blank_reply(self, state: Any, task: Task, round_index: int) -> Record:
         return Update.blank(state.weights)
 
-    def absorb(self, state: Any, task: Task, round_index: int, total: Update) -> Any:
+    def absorb(self, state: Any, task: Task, round_index: int, total: Any) -> Any:
         return replace(state, weights=total.applied_to(state.weights))
 
-    def prompts(self, state: Any) -> Tensor:
-        """The prompts that the finished model reads."""
-        return state.weights[PROMPTS]
+    def finished(self, state: Any) -> Tensors:
+        """The weights of the model that a closed task leaves."""
+        return state.weights
 
-    def classifier(self, state: FinetuneState) -> Classifier:
-        weight = self.settings.model.logit_scale * F.normalize(state.weights[HEAD])
-        lift, bias = weight.new_zeros(0), weight.new_zeros(len(weight))
-        return Classifier(self.prompts(state), state.whitening, lift, weight, bias)
+    def classifier(self, state: Any) -> Classifier:
+        return self.network(state).classifier(self.finished(state))
 
-    def trainable_parameters(self, state: FinetuneState) -> tuple[int, int]:
-        return state.weights[PROMPTS].numel(), sum(t.numel() for t in state.weights.values())
+    def trainable_parameters(self, state: Any) -> tuple[int, int]:
+        prompts = 0 if isinstance(self.backbone, ResNet18) else state.weights[BODY].numel()
+        return prompts, sum(t.numel() for name, t in state.weights.items() if name != RUNNING)
 
     def cost(self, task: Task, images: int) -> float:
-        probes = 0 if task.index else self.settings.model.probe_images
-        return probes + 2 * images * self.settings.train.epochs * self.settings.rounds
+        probed = not task.index and not isinstance(self.backbone, ResNet18)
+        return probed * self.settings.model.probe_images + 2 * self.trained_images(images)
+
+    def trained_images(self, images: int) -> int:
+        return images * self.settings.train.epochs * self.settings.rounds
+
+    def steps(self, images: int) -> float:
+        """About how many the sites take in a task, together."""
+        return self.trained_images(images) / self.settings.train.batch
 
 
 class FinetuneSite(TrainingSite):
-    settings: PromptedSettings
+    settings: NetworkSettings
+
+    @cached_property
+    def network(self) -> Network:
+        return network_on(self.backbone, self.settings.model, self.briefing.whitening)
 
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
-        return self.task_loss(directions(features, self.briefing.whitening), weights[HEAD], batch)
+        return self.task_loss(self.network.embed(features), weights[HEAD], batch)
 
-    def task_loss(self, unit: Tensor, head: Tensor, batch: Batch) -> Tensor:
-        """Cross-entropy over this task's classes only, so older rows get no gradient.
+    def task_loss(self, embedded: Tensor, head: Tensor, batch: Batch) -> Tensor:
+        """CE_new: over this task's classes only, so older rows get no gradient."""
+        current = self.current_labels
+        targets = torch.searchsorted(current, batch.labels)
+        return self.network.task_loss(embedded, head[current], targets, batch.log_prior[current])
 
-        Only the head plays against the background class. The prompts would beat it by shifting
-        every image, old ones too, towards this task's rows.
-        """
-        model = self.settings.model
-        rows, log_prior = head[self.current_labels], batch.log_prior[self.current_labels]
-        targets = torch.searchsorted(self.current_labels, batch.labels)
-        for_prompts = cosine_logits(unit, rows.detach(), model.logit_scale) + log_prior
-        for_head = cosine_logits(unit.detach(), rows, model.logit_scale) + log_prior
-        for_head = with_background(for_head, model.background, model.logit_scale)
-        return F.cross_entropy(for_prompts, targets) + F.cross_entropy(for_head, targets)
+    def fresh_optimizers(self, weights: Tensors, round_index: int) -> list[torch.optim.Optimizer]:
+        if not isinstance(self.backbone, ResNet18):
+            return super().fresh_optimizers(weights, round_index)
+        own, trained = self.settings.resnet, [t for t in weights.values() if t.requires_grad]
+        rate = own.lr * self.settings.train.rate_share(round_index, self.settings.rounds)
+        shared: dict[str, Any] = {"weight_decay": own.weight_decay, "fused": self.can_fuse}
+        if own.optimizer == "adam":
+            return [torch.optim.Adam(trained, rate, **shared)]
+        return [torch.optim.SGD(trained, rate, own.momentum, **shared)]
 
 
-METHOD = Method(FinetuneSettings, FinetuneServer, FinetuneSite)
+METHOD = Method(FinetuneSettings, FinetuneServer, FinetuneSite, on_resnet=AS_PUBLISHED)

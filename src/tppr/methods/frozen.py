@@ -58,6 +58,7 @@ def solve_head(sums: Sums, options: StatisticsOptions, prompts: Tensor, lift: Te
 
 class FrozenServer(Server):
     settings: FrozenSettings
+    backbone: PromptedViT
     state_type = FrozenState
     briefing_type = Record
 
@@ -92,6 +93,7 @@ class FrozenServer(Server):
 
 class FrozenSite(Site):
     settings: FrozenSettings
+    backbone: PromptedViT
 
     def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Sums]:
         lift = random_lift(self.settings, self.backbone, self.seed)

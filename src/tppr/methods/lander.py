@@ -1,5 +1,5 @@
 """LANDER (Tran et al., "Text-Enhanced Data-free Approach for Federated Class-Incremental
-Learning", CVPR 2024) on deep prompts: the TPPR paper's "LANDER+VPT-Deep".
+Learning", CVPR 2024). On a ViT's deep prompts it is the TPPR paper's "LANDER+VPT-Deep".
 
 Sites pull features towards a text embedding of the label. Before each later task the server
 inverts the global model into a pool of images, on which sites distil that model.
@@ -7,8 +7,8 @@ inverts the global model into a pool of images, on which sites distil that model
 
 import logging
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,33 +16,23 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from tppr.data.transforms import augment, to_uint8
-from tppr.devices import upload
 from tppr.errors import TpprError
-from tppr.federation.roles import Common, Method, Shard, Task
+from tppr.federation.roles import Common, Method, Task
 from tppr.federation.training import Batch, Optimizer
-from tppr.methods.finetune import (
-    FinetuneBriefing,
-    FinetuneServer,
-    FinetuneSite,
-    FinetuneState,
-    PromptedSettings,
-)
-from tppr.models.anchored import TEXT_MAP, Outputs, bounding_loss, new_text_map, read_out
+from tppr.methods.distilling import InvertingServer, PoolBriefing, PoolOptions, PoolSite
+from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
+from tppr.models.anchored import TEXT_MAP, Anchors, Outputs, new_text_map, read_out
 from tppr.models.distillation import soft_cross_entropy
 from tppr.models.label_text import LabelEncoder, TextSettings
-from tppr.models.prompted import HEAD, PROMPTS
+from tppr.models.prompted import HEAD
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
-from tppr.settings import Section
-from tppr.synthesis.inversion import Inversion, SynthesisSettings, Teacher
+from tppr.synthesis.text_inversion import TextInversion, TextInversionSettings
 
 logger = logging.getLogger(__name__)
 
-_TEMPERATURE = 2.0
 
-
-class LanderOptions(Section):
+class LanderOptions(PoolOptions):
     current_weight: float = Field(default=0.2, gt=0)
     """α_cur: of the loss on real images."""
     previous_weight: float = Field(default=0.4, ge=0)
@@ -55,30 +45,29 @@ class LanderOptions(Section):
     """Of the squared distance to the teacher's unit features on the pool. LANDER has none."""
     map_lr: float = Field(default=0.001, ge=0)
     """For the map from features to text space, which uses the prompts' kind of optimiser."""
-    replay_batch: int = Field(default=8, ge=1, le=4096)
-    """Pool images in a step."""
-    pool_views: int = Field(default=1, ge=1, le=64)
-    """Stored views of each pool image: itself, then augmented ones. The teacher sees each once."""
+    relative: bool = True
+    """Divide the loss by w_cur, so that new rows of the head learn as fast in every task."""
+
+    def anchors(self, embeddings: Tensor) -> Anchors:
+        return Anchors(embeddings, self.bounding_weight, self.radius)
 
 
-class LanderSettings(PromptedSettings):
+class LanderSettings(NetworkSettings):
     text: TextSettings = TextSettings()
     lander: LanderOptions = LanderOptions()
-    synthesis: SynthesisSettings = SynthesisSettings()
+    synthesis: TextInversionSettings = TextInversionSettings()
 
 
 @dataclass(frozen=True)
 class LanderState(FinetuneState):
     anchors: Tensor
     """(classes, E) label-text embeddings."""
+    student: Tensors
 
 
 @dataclass(frozen=True)
-class LanderBriefing(FinetuneBriefing):
+class LanderBriefing(PoolBriefing):
     anchors: Tensor
-    teacher: Tensors
-    """The global model after the previous task. Empty in the first task, like the pool."""
-    pool: Tensor
 
 
 def loss_weights(known: int, classes: int, options: LanderOptions) -> tuple[float, float]:
@@ -87,7 +76,7 @@ def loss_weights(known: int, classes: int, options: LanderOptions) -> tuple[floa
     return options.current_weight * (1 + 1 / kappa) / delta, options.previous_weight * kappa * delta
 
 
-class LanderServer(FinetuneServer):
+class LanderServer(InvertingServer):
     settings: LanderSettings
     state_type: type[Record] = LanderState
     briefing_type: type[Record] = LanderBriefing
@@ -101,46 +90,28 @@ class LanderServer(FinetuneServer):
         stream = torch_stream(self.seed, "text map")
         text_map = new_text_map(self._encoder.width, self.backbone.width, stream)
         weights = state.weights | {TEXT_MAP: text_map}
-        return LanderState(weights, state.whitening, self._encoder.embed([])).to(
+        return LanderState(weights, state.whitening, self._encoder.embed([]), student={}).to(
             self.backbone.device
         )
 
     def open_task(self, state: Any, task: Task) -> tuple[Any, Any]:
         if state.anchors.shape[1] != self._encoder.width:
             raise TpprError(f"'{self.settings.text.encoder}' is not this model's text encoder.")
-        teacher: Tensors = {}
-        pool = torch.zeros(0, dtype=torch.uint8)
-        if task.known:
-            model = self.teacher(state)
-            stream = torch_stream(self.seed, "synthesis", task.index)
-            teacher = model.weights
-            pool = Inversion(model, self.settings.synthesis, stream).make_pool()
         new_anchors = self._encoder.embed(task.class_names[task.known :], task.known)
         anchors = torch.cat([state.anchors, new_anchors.to(self.backbone.device)])
         self._warn_of_close_anchors(anchors, task)
-        state, _ = super().open_task(replace(state, anchors=anchors), task)
-        return state, LanderBriefing(state.whitening, anchors, teacher, pool)
+        state, briefing = super().open_task(state, task)
+        return replace(state, anchors=anchors), LanderBriefing(**vars(briefing), anchors=anchors)
+
+    def synthesise(self, state: LanderState, stream: torch.Generator) -> tuple[Tensor, Tensors]:
+        anchors = self.settings.lander.anchors(state.anchors)
+        inversion = TextInversion(self.teacher(state), anchors, self.settings.synthesis, stream)
+        return inversion.make_pool(), inversion.taught_student()
 
     def cost(self, task: Task, images: int) -> float:
-        settings, cost = self.settings, super().cost(task, images)
-        if not task.known:
-            return cost
-        steps = settings.rounds * settings.train.epochs * images / settings.train.batch
-        views = settings.synthesis.rounds * settings.synthesis.batch * settings.lander.pool_views
-        return cost + settings.synthesis.cost + views + 2 * steps * settings.lander.replay_batch
-
-    def teacher(self, state: LanderState) -> Teacher:
-        model, options = self.settings.model, self.settings.lander
-        return Teacher(
-            self.backbone,
-            state.weights | {PROMPTS: self.prompts(state)},
-            state.whitening,
-            state.anchors,
-            logit_scale=model.logit_scale,
-            background=model.background,
-            bounding_weight=options.bounding_weight,
-            radius=options.radius,
-        )
+        synthesis = self.settings.synthesis
+        replay = self.settings.lander.cost(synthesis.rounds * synthesis.batch, self.steps(images))
+        return super().cost(task, images) + bool(task.known) * (synthesis.cost + replay)
 
     def _warn_of_close_anchors(self, anchors: Tensor, task: Task) -> None:
         distances = torch.cdist(anchors, anchors).square() / anchors.shape[1]
@@ -154,55 +125,33 @@ class LanderServer(FinetuneServer):
             )
 
 
-class LanderSite(FinetuneSite):
+class LanderSite(PoolSite):
     settings: LanderSettings
 
-    def __init__(self, settings: LanderSettings, common: Common, task: Task, briefing: Any) -> None:
-        super().__init__(settings, common, task, briefing)
-        if task.known:
-            stream = torch_stream(self.seed, "pool views", task.index)
-            views = [
-                to_uint8(augment(briefing.pool, settings.train.augment, stream))
-                for _ in range(settings.lander.pool_views - 1)
-            ]
-            self.pool = torch.cat([briefing.pool, *views])
-            # The teacher is constant within a task, so it sees each view once.
-            features = self.backbone.features(self.pool, briefing.teacher[PROMPTS])
-            self.targets = self.read_out(features, briefing.teacher)
-
-    def read_out(self, features: Tensor, weights: Tensors) -> Outputs:
-        return read_out(features, weights, self.briefing.whitening, self.settings.model.logit_scale)
+    @property
+    def options(self) -> LanderOptions:
+        return self.settings.lander
 
     def optimizers(self) -> dict[str, tuple[Optimizer, float]]:
-        rule = self.settings.train.prompt_optimizer, self.settings.lander.map_lr
+        rule = self.settings.train.prompt_optimizer, self.options.map_lr
         return super().optimizers() | {TEXT_MAP: rule}
 
-    def batches(self, shard: Shard, round_index: int) -> Iterator[Batch]:
-        if not self.task.known:
-            yield from super().batches(shard, round_index)
-            return
-        stream = torch_stream(self.seed, "replay", self.task.index, round_index, shard.site)
-        order = upload(torch.randperm(len(self.pool), generator=stream), self.backbone.device)
-        size = self.settings.lander.replay_batch
-        for step, batch in enumerate(super().batches(shard, round_index)):
-            places = torch.arange(step * size, (step + 1) * size, device=order.device)
-            rows = order[places % len(order)]
-            inputs = torch.cat([batch.inputs, self.backbone.prepare(self.pool[rows])])
-            yield replace(batch, inputs=inputs, replayed=rows)
-
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
-        outputs, real = self.read_out(features, weights), len(batch.labels)
+        outputs, real = read_out(self.network, features, weights), len(batch.labels)
         loss = self.current_loss(outputs[:real], weights[HEAD], batch)
         if batch.replayed is None:
             return loss
-        current, previous = loss_weights(self.task.known, self.task.classes, self.settings.lander)
-        # The paper's loss over w_cur, so that new rows of the head learn as fast in every task.
-        return loss + previous / current * self.previous_loss(outputs[real:], batch)
+        current, previous = loss_weights(self.task.known, self.task.classes, self.options)
+        loss = loss + previous / current * self.previous_loss(outputs[real:], batch)
+        return loss if self.options.relative else current * loss
 
     def current_loss(self, outputs: Outputs, head: Tensor, batch: Batch) -> Tensor:
-        options = self.settings.lander
-        bound = bounding_loss(outputs.mapped, self.briefing.anchors[batch.labels], options.radius)
-        return self.task_loss(outputs.directions, head, batch) + options.bounding_weight * bound
+        bound = self.options.anchors(self.briefing.anchors).loss(outputs.mapped, batch.labels)
+        return self.task_loss(outputs.embedded, head, batch) + bound
+
+    @cached_property
+    def targets(self) -> Outputs:
+        return read_out(self.network, self.pool_features, self.teacher.weights)
 
     def teacher_outputs(self, batch: Batch) -> Outputs:
         assert batch.replayed is not None
@@ -210,12 +159,24 @@ class LanderSite(FinetuneSite):
 
     def previous_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
         target = self.teacher_outputs(batch)
-        drift = (outputs.directions - target.directions).square().sum(1).mean()
+        drift = self.network.gain**2 * F.mse_loss(outputs.embedded, target.embedded)
         return (
-            soft_cross_entropy(outputs.logits[:, : self.task.known], target.logits, _TEMPERATURE)
+            soft_cross_entropy(outputs.logits[:, : self.task.known], target.logits)
             + F.mse_loss(outputs.mapped, target.mapped)
-            + self.settings.lander.feature_weight * drift
+            + self.options.feature_weight * drift
         )
 
 
-METHOD = Method(LanderSettings, LanderServer, LanderSite)
+_ON_RESNET = AS_PUBLISHED | {
+    "resnet.lr": 0.04,
+    "train.schedule": "cosine",
+    "train.cosine_floor": 0.025,
+    "lander.feature_weight": 0.0,
+    "lander.relative": False,
+    "synthesis.generator_lr": 0.002,
+    "synthesis.student_optimizer": "sgd",
+    "synthesis.student_lr": 0.1,
+    "synthesis.student_decay": 2e-4,
+}
+
+METHOD = Method(LanderSettings, LanderServer, LanderSite, on_resnet=_ON_RESNET)

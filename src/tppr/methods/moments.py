@@ -20,6 +20,7 @@ from tppr.methods.frozen import StatisticsOptions, solve_head
 from tppr.models.classifier import Classifier, directions
 from tppr.models.prompted import HEAD, PROMPTS, cosine_logits, initial_prompts, whitening_of
 from tppr.models.statistics import Sums, carry
+from tppr.models.vit import PromptedViT
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
@@ -97,6 +98,7 @@ class Recounted(Record):
 
 class MomentsServer(Server):
     settings: MomentsSettings
+    backbone: PromptedViT
     state_type = MomentsState
     briefing_type = MomentsBriefing
 
@@ -172,6 +174,7 @@ class MomentsServer(Server):
 
 class MomentsSite(TrainingSite):
     settings: MomentsSettings
+    backbone: PromptedViT
 
     def __init__(
         self, settings: MomentsSettings, common: Common, task: Task, briefing: Any
@@ -212,7 +215,7 @@ class MomentsSite(TrainingSite):
         loss = F.cross_entropy(logits + prior, batch.labels)
         if not self.task.known:
             return loss
-        drift = (unit - self._before[batch.site][batch.rows]).square().sum(1).mean()
+        drift = (unit - self._before[batch.shard.site][batch.rows]).square().sum(1).mean()
         return loss + options.drift_weight * drift / view.variance
 
     def _features(self, shard: Shard, prompts: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from tppr.methods.lander import (
 )
 from tppr.models.prompted import PROMPTS
 from tppr.models.subspace import RankRule, block_moments, protected_directions, remove_protected
+from tppr.models.vit import PromptedViT
 from tppr.records import Notes, Record, Tensors
 from tppr.settings import Section
 
@@ -87,17 +88,18 @@ def replayed_prompts(weights: Tensors, previous: Tensor, options: TpprOptions) -
 
 class TpprServer(LanderServer):
     settings: TpprSettings
+    backbone: PromptedViT
     state_type: type[Record] = TpprState
     briefing_type: type[Record] = TpprBriefing
 
     def __init__(self, settings: TpprSettings, common: Common) -> None:
-        depth = common.backbone.depth
+        super().__init__(settings, common)
+        depth = self.backbone.depth
         if settings.tppr.projection and settings.tppr.first_block >= depth:
             raise TpprError(
                 f"tppr.first_block must be below the backbone's {depth} blocks; "
                 f"got {settings.tppr.first_block}."
             )
-        super().__init__(settings, common)
 
     def initial_state(self) -> TpprState:
         state = super().initial_state()
@@ -133,18 +135,18 @@ class TpprServer(LanderServer):
     def close_task(self, state: TpprState, task: Task) -> TpprState:
         if self.settings.tppr.inter_replay == "attention":
             return state  # the model keeps both sets
-        weights = state.weights | {PROMPTS: self.prompts(state)}
-        return replace(state, weights=weights, previous=state.previous[:, :0])
+        return replace(state, weights=self.finished(state), previous=state.previous[:, :0])
 
-    def prompts(self, state: TpprState) -> Tensor:
-        return replayed_prompts(state.weights, state.previous, self.settings.tppr)
+    def finished(self, state: TpprState) -> Tensors:
+        prompts = replayed_prompts(state.weights, state.previous, self.settings.tppr)
+        return state.weights | {PROMPTS: prompts}
 
 
 class TpprSite(LanderSite):
     settings: TpprSettings
     briefing: TpprBriefing
 
-    def prompts(self, weights: Tensors) -> Tensor:
+    def body(self, weights: Tensors) -> Tensor:
         if not self.task.known or self.settings.tppr.inter_replay == "off":
             return weights[PROMPTS]
         # P° need not travel: it is the teacher's prompts, or under attention their trained half.

@@ -1,4 +1,4 @@
-"""LANDER's model: the prompted model plus a linear map from features to label-text space."""
+"""LANDER's addition to a network: a linear map from features to label-text space."""
 
 import math
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tppr.models.classifier import directions
-from tppr.models.prompted import HEAD, cosine_logits
+from tppr.models.networks import Network, affine
+from tppr.models.prompted import HEAD
 from tppr.records import Tensors
 
 TEXT_MAP = "text_map"
@@ -19,7 +19,7 @@ TEXT_MAP = "text_map"
 class Outputs:
     """Shapes: B images, D width, N classes, E width of the text embeddings."""
 
-    directions: Tensor
+    embedded: Tensor
     """(B, D)"""
     logits: Tensor
     """(B, N): LANDER's z."""
@@ -27,14 +27,28 @@ class Outputs:
     """(B, E): LANDER's a."""
 
     def __getitem__(self, rows: Tensor | slice) -> "Outputs":
-        return Outputs(self.directions[rows], self.logits[rows], self.mapped[rows])
+        return Outputs(self.embedded[rows], self.logits[rows], self.mapped[rows])
 
 
-def read_out(features: Tensor, weights: Tensors, whitening: Tensor, scale: float) -> Outputs:
-    unit = directions(features, whitening)
-    text_map = weights[TEXT_MAP]
-    mapped = F.linear(unit * math.sqrt(unit.shape[1]), text_map[:, :-1], text_map[:, -1])
-    return Outputs(unit, cosine_logits(unit, weights[HEAD], scale), mapped)
+@dataclass(frozen=True)
+class Anchors:
+    embeddings: Tensor
+    """(N, E)"""
+    weight: float
+    radius: float
+
+    def loss(self, mapped: Tensor, labels: Tensor) -> Tensor:
+        return self.weight * bounding_loss(mapped, self.embeddings[labels], self.radius)
+
+
+def mapped_to_text(network: Network, embedded: Tensor, weights: Tensors) -> Tensor:
+    return affine(embedded * network.gain, weights[TEXT_MAP])
+
+
+def read_out(network: Network, features: Tensor, weights: Tensors) -> Outputs:
+    embedded = network.embed(features)
+    mapped = mapped_to_text(network, embedded, weights)
+    return Outputs(embedded, network.logits(embedded, weights[HEAD]), mapped)
 
 
 def new_text_map(text_width: int, width: int, stream: torch.Generator) -> Tensor:

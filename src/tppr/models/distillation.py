@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def soft_cross_entropy(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+def soft_cross_entropy(student: Tensor, teacher: Tensor, temperature: float = 2.0) -> Tensor:
     """LANDER's KD: the batch mean, with no τ² factor."""
     return F.cross_entropy(student / temperature, F.softmax(teacher / temperature, dim=1))
 

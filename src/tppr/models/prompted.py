@@ -11,13 +11,14 @@ from pydantic import Field
 from torch import Tensor
 
 from tppr.data.procedural import dead_leaves
+from tppr.models.backbone import BODY
 from tppr.models.vit import PromptedViT
 from tppr.settings import Section
 
-PROMPTS = "prompts"
+PROMPTS = BODY
 """Key of the (U, L, D) prompts among a model's weights."""
 HEAD = "head"
-"""Key of the (N, D) rows of the cosine head."""
+"""Key of the (N, D) rows of the head."""
 
 # A row's length does not change the logits, but an SGD step turns it by 1 / length².
 _ROW_LENGTH = 0.4

@@ -5,8 +5,7 @@ Shapes: B images, T tokens, U blocks, L prompts, S sets of prompts, D width.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 
@@ -14,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tppr.data.transforms import resize, to_float
-from tppr.devices import Precision, pick_dtype, upload
 from tppr.errors import TpprError
+from tppr.models.backbone import BODY, Backbone
 from tppr.models.block import PromptedBlock
-from tppr.models.pretrained import Pretrained, read_pretrained
+from tppr.models.pretrained import Pretrained
 from tppr.models.workers import run_in_parts
+from tppr.records import Tensors
 
 # Tokens for one thread at a time: enough for full-speed products, few enough for its cache.
 _MOST_TOKENS_PER_THREAD = 650
@@ -28,23 +27,19 @@ _FEWEST_TOKENS_PER_THREAD = 128
 _TOKENS_PER_GPU_PASS = 16384
 
 
-class PromptedViT(nn.Module):
-    """Maps images and prompts to the final class token. It has no parameter of its own."""
+class PromptedViT(Backbone):
+    """Maps images and prompts to the final class token."""
 
-    pixel_mean: Tensor
-    pixel_std: Tensor
     patch_weight: Tensor
     patch_offsets: Tensor
     class_token: Tensor
     final_gain: Tensor
     final_bias: Tensor
-    cache: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor] | None = None
-    """Stands between `features` and its work where there are no prompts."""
+    sites_share_passes = True
 
     def __init__(
         self, pretrained: Pretrained, image_size: int, dtype: torch.dtype = torch.float32
     ) -> None:
-        """`dtype` is that of the blocks' products. Prompts, residuals and features stay fp32."""
         super().__init__()
         self.dtype = dtype
         self.name = pretrained.name
@@ -78,10 +73,6 @@ class PromptedViT(nn.Module):
             self.register_buffer(name, tensor.clone(memory_format=torch.contiguous_format))
 
     @property
-    def device(self) -> torch.device:
-        return self.class_token.device
-
-    @property
     def no_prompts(self) -> Tensor:
         return torch.zeros(self.depth, 0, self.width, device=self.device)
 
@@ -90,11 +81,6 @@ class PromptedViT(nn.Module):
         if self.device.type != "cpu":
             return max(1, _TOKENS_PER_GPU_PASS // self.tokens)
         return torch.get_num_threads() * max(1, _MOST_TOKENS_PER_THREAD // self.tokens)
-
-    def prepare(self, images: Tensor) -> Tensor:
-        """Turn square images of any side, uint8 or in [0, 1], into the network's input."""
-        images = to_float(upload(images, self.device))
-        return resize((images - self.pixel_mean) / self.pixel_std, self.image_size)
 
     def forward(
         self, inputs: Tensor, prompts: Tensor, counts: Sequence[int] | None = None
@@ -108,20 +94,18 @@ class PromptedViT(nn.Module):
             prompts, counts = prompts[None], [len(inputs)]
         owners = (owner for owner, count in enumerate(counts) for _ in range(count))
         parts = inputs.tensor_split(self._count_parts(len(inputs)))
-        jobs = [partial(self.encode, counts=Counter(islice(owners, len(p)))) for p in parts]
+        jobs = [partial(self._encode, counts=Counter(islice(owners, len(p)))) for p in parts]
         return jobs[0](inputs, prompts) if len(jobs) == 1 else run_in_parts(jobs, parts, prompts)
 
-    @torch.no_grad()
-    def features(self, images: Tensor, prompts_ULD: Tensor) -> Tensor:
-        """Features of any number of stored images, without gradients."""
+    def encode(self, inputs: Tensor, body: Tensor) -> Tensor:
+        return self._encode(inputs, body[None], {0: inputs.shape[0]})
 
-        def compute(images: Tensor) -> Tensor:
-            parts = images.split(self.images_per_pass)
-            return torch.cat([self(self.prepare(part), prompts_ULD) for part in parts])
-
-        if self.cache is None or prompts_ULD.numel():
-            return compute(images)
-        return self.cache(images, compute).to(self.device)
+    def training_features(
+        self, inputs: Sequence[Sequence[Tensor]], weights: Sequence[Tensors]
+    ) -> Sequence[Tensor]:
+        counts = [sum(map(len, groups)) for groups in inputs]
+        joined = torch.cat([group for groups in inputs for group in groups])
+        return self(joined, torch.stack([own[BODY] for own in weights]), counts).split(counts)
 
     @torch.no_grad()
     def patch_tokens(self, images: Tensor, prompts_ULD: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -140,7 +124,7 @@ class PromptedViT(nn.Module):
             return 1
         return min(images, threads * math.ceil(images / self.images_per_pass))
 
-    def encode(self, inputs: Tensor, prompts_SULD: Tensor, counts: dict[int, int]) -> Tensor:
+    def _encode(self, inputs: Tensor, prompts_SULD: Tensor, counts: dict[int, int]) -> Tensor:
         """`forward` on the calling thread. `counts` says how many inputs read each set."""
         tokens_BTD = self._embed(inputs)
         own_SULD = prompts_SULD[min(counts) : max(counts) + 1]
@@ -152,22 +136,11 @@ class PromptedViT(nn.Module):
             tokens_BTD[:, 0], (self.width,), self.final_gain, self.final_bias, self.norm_eps
         )
 
-    def _autocast(self) -> AbstractContextManager[object]:
-        if self.dtype == torch.float32:
-            return nullcontext()
-        return torch.autocast(self.device.type, self.dtype)
-
     def _embed(self, inputs: Tensor) -> Tensor:
         count, grid, patch = inputs.shape[0], self.grid, self.patch_size
         patches = inputs.reshape(count, 3, grid, patch, grid, patch).permute(0, 2, 4, 1, 3, 5)
         tokens = patches.reshape(count, grid**2, -1) @ self.patch_weight + self.patch_offsets
         return torch.cat([self.class_token.expand(count, 1, -1), tokens], dim=1)
-
-
-def load_backbone(
-    name: str, image_size: int, device: torch.device, precision: Precision
-) -> PromptedViT:
-    return PromptedViT(read_pretrained(name), image_size, pick_dtype(precision, device)).to(device)
 
 
 def _fit_positions(positions_TD: Tensor, grid: int) -> Tensor:

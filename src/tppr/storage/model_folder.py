@@ -17,8 +17,8 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from tppr.errors import TpprError
+from tppr.models.backbone import Backbone
 from tppr.models.calibration import CalibrationSums
-from tppr.models.vit import PromptedViT
 from tppr.records import Record, Tensors
 from tppr.storage.documents import Document
 from tppr.storage.files import holds_anything, tensor_bytes, write_atomically
@@ -42,7 +42,7 @@ class BackboneCard(BaseModel):
     sha256: str
 
     @classmethod
-    def of(cls, backbone: PromptedViT) -> Self:
+    def of(cls, backbone: Backbone) -> Self:
         return cls(name=backbone.name, sha256=backbone.sha256)
 
 
@@ -55,7 +55,7 @@ class Preprocessing(BaseModel):
     std: list[float]
 
     @classmethod
-    def of(cls, backbone: PromptedViT) -> Self:
+    def of(cls, backbone: Backbone) -> Self:
         mean, std = (
             [round(value, 6) for value in tensor.flatten().tolist()]
             for tensor in (backbone.pixel_mean, backbone.pixel_std)
@@ -94,7 +94,7 @@ class ModelCard(Document):
     def file_name(self, part: Part) -> str:
         return f"{part}-{self.sha256.get(part, '')[:12]}.safetensors"
 
-    def check_backbone(self, backbone: PromptedViT) -> None:
+    def check_backbone(self, backbone: Backbone) -> None:
         if backbone.sha256 != self.backbone.sha256:
             raise TpprError(
                 f"The backbone '{backbone.name}' has other weights ({backbone.sha256[:12]}…) "

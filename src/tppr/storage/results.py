@@ -14,6 +14,8 @@ class TaskResult(BaseModel):
     accuracy: float = 0.0
     """After this task, on the test images of all classes so far."""
     accuracy_by_task: list[float] = Field(default_factory=list)
+    student_accuracy: float | None = None
+    """Of a model taught by this task's synthetic images alone, on the classes known before it."""
 
 
 class Results(Document):

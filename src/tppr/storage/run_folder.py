@@ -6,9 +6,10 @@ from pathlib import Path
 import tomli_w
 
 from tppr.config import Config, RunSettings, flatten, read_file, resolve
+from tppr.data.images import ImageSet
 from tppr.errors import TpprError, name_some
 from tppr.storage.checkpoint import Checkpoint
-from tppr.storage.files import holds_anything, write_atomically
+from tppr.storage.files import holds_anything, tensor_bytes, write_atomically
 from tppr.storage.results import Results
 
 # These change the result by rounding at most, so a run may go on with other values.
@@ -63,6 +64,12 @@ class RunFolder:
     def write_config(self, config: Config[RunSettings]) -> None:
         if not self.config_file.exists():
             write_atomically(self.config_file, tomli_w.dumps(config.as_table()).encode())
+
+    def write_synthetic(self, task: int, sample: ImageSet) -> None:
+        """Some images that were replayed in a task, counted from 1."""
+        file = self.path / "synthetic" / f"task-{task}.safetensors"
+        file.parent.mkdir(exist_ok=True)
+        write_atomically(file, tensor_bytes(vars(sample)))
 
     def read_results(self) -> Results | None:
         """None until the run has finished."""

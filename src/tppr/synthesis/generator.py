@@ -1,16 +1,72 @@
-"""LANDER's generator. Its only input is a label's text embedding: all variety comes from a
-layer whose weights are drawn anew for every batch (NAYER, Tran et al., CVPR 2024)."""
+"""The generators of LANDER, TARGET and MFCL. `channels` is 64 in all three papers."""
 
 import math
 from itertools import pairwise
+from typing import Self
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-_LATENT = 256
+from tppr.settings import Section
+
+LATENT = 256
+MFCL_LATENT = 1000
 _ROWS_PER_DRAW = 10
-LARGEST_SMALL_SIDE = 64
+_LARGEST_SMALL_SIDE = 64
+_MFCL_LARGEST_START = 14
+
+
+class ImageSettings(Section):
+    side: int = Field(default=32, ge=8, le=512)
+    """Side of the synthetic images in pixels."""
+
+
+class GeneratorSettings(ImageSettings):
+    channels: int = Field(default=16, ge=1, le=512)
+    """Width of the generator's last stage."""
+    batch: int = Field(default=32, ge=2, le=4096)
+    """Images made at a time."""
+
+    @model_validator(mode="after")
+    def _side_suits_generator(self) -> Self:
+        step = 4 if self.side <= _LARGEST_SMALL_SIDE else 16
+        if self.side % step:
+            raise ValueError(f"side must be a multiple of {step}")
+        return self
+
+
+def decoder(side: int, channels: int, stream: torch.Generator) -> nn.Module:
+    """Maps (batch, LATENT) to (batch, 3, side, side) in [0, 1], always by batch statistics."""
+
+    def convolution(before: int, after: int) -> nn.Module:
+        return nn.Sequential(
+            nn.Conv2d(before, after, 3, padding=1, bias=False),
+            nn.BatchNorm2d(after, track_running_stats=False),
+            nn.LeakyReLU(0.2),
+        )
+
+    wide = 2 * channels
+    if side <= _LARGEST_SMALL_SIDE:
+        stem: nn.Module = nn.BatchNorm2d(wide, track_running_stats=False)
+        widths = [wide, wide, channels]
+    else:
+        stem = convolution(wide, wide)
+        widths = [wide, wide, channels, channels, channels]
+    start = side >> (len(widths) - 1)
+    layers = nn.Sequential(
+        nn.Linear(LATENT, wide * start**2),
+        nn.Unflatten(1, (wide, start, start)),
+        stem,
+        *(
+            nn.Sequential(nn.Upsample(scale_factor=2), convolution(*pair))
+            for pair in pairwise(widths)
+        ),
+        nn.Conv2d(channels, 3, 3, padding=1),
+        nn.Sigmoid(),
+    )
+    return _drawn(layers, stream)
 
 
 class NoisyLayer(nn.Module):
@@ -20,8 +76,8 @@ class NoisyLayer(nn.Module):
         super().__init__()
         groups = math.ceil(batch / _ROWS_PER_DRAW)
         self.norm = nn.BatchNorm1d(text_width, track_running_stats=False)
-        self.weight = nn.Parameter(torch.zeros(groups, text_width, _LATENT))
-        self.bias = nn.Parameter(torch.zeros(groups, 1, _LATENT))
+        self.weight = nn.Parameter(torch.zeros(groups, text_width, LATENT))
+        self.bias = nn.Parameter(torch.zeros(groups, 1, LATENT))
 
     @torch.no_grad()
     def redraw(self, stream: torch.Generator) -> None:
@@ -35,48 +91,54 @@ class NoisyLayer(nn.Module):
         return torch.baddbmm(self.bias, grouped, self.weight).flatten(0, 1)[:rows]
 
 
-class Generator(nn.Module):
-    """Maps (batch, text_width) to (batch, 3, side, side) in [0, 1]. `channels` is 64 in LANDER."""
+class TextGenerator(nn.Module):
+    """LANDER's. Its only input is a label's text embedding: all variety comes from a layer whose
+    weights are drawn anew for every batch (NAYER, Tran et al., CVPR 2024)."""
 
     def __init__(
         self, text_width: int, batch: int, side: int, channels: int, stream: torch.Generator
     ) -> None:
         super().__init__()
-        wide = 2 * channels
-        if side <= LARGEST_SMALL_SIDE:
-            stem: nn.Module = nn.BatchNorm2d(wide, track_running_stats=False)
-            widths = [wide, wide, channels]
-        else:
-            stem = _convolution(wide, wide)
-            widths = [wide, wide, channels, channels, channels]
-        start = side >> (len(widths) - 1)
         self.noisy_layer = NoisyLayer(text_width, batch)
-        self.body = nn.Sequential(
-            nn.Linear(_LATENT, wide * start**2),
-            nn.Unflatten(1, (wide, start, start)),
-            stem,
-            *(
-                nn.Sequential(nn.Upsample(scale_factor=2), _convolution(before, after))
-                for before, after in pairwise(widths)
-            ),
-            nn.Conv2d(channels, 3, 3, padding=1),
-            nn.Sigmoid(),
-        )
-        for layer in self.body.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d):
-                # PyTorch's own rule, but from our stream instead of the global one.
-                bound = layer.weight[0].numel() ** -0.5
-                for parameter in layer.parameters():
-                    nn.init.uniform_(parameter, -bound, bound, stream)
+        self.decoder = decoder(side, channels, stream)
         self.noisy_layer.redraw(stream)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        return self.body(self.noisy_layer(embeddings))
+        return self.decoder(self.noisy_layer(embeddings))
 
 
-def _convolution(before: int, after: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(before, after, 3, padding=1, bias=False),
-        nn.BatchNorm2d(after, track_running_stats=False),
-        nn.LeakyReLU(0.2),
+def mfcl_generator(settings: GeneratorSettings, stream: torch.Generator) -> nn.Module:
+    """Maps (batch, MFCL_LATENT) to standardised images. Its BatchNorms keep running statistics."""
+    wide = 2 * settings.channels
+    start, widths = settings.side // 4, [wide, wide, settings.channels]
+    while start > _MFCL_LARGEST_START and start % 2 == 0:
+        start, widths = start // 2, [wide, *widths]
+    stages = (
+        nn.Sequential(
+            nn.Upsample(scale_factor=2),
+            nn.Conv2d(before, after, 3, padding=1),
+            nn.BatchNorm2d(after, eps=0.8),
+            nn.LeakyReLU(0.2),
+        )
+        for before, after in pairwise(widths)
     )
+    layers = nn.Sequential(
+        nn.Linear(MFCL_LATENT, wide * start**2),
+        nn.Unflatten(1, (wide, start, start)),
+        nn.BatchNorm2d(wide),
+        *stages,
+        nn.Conv2d(settings.channels, 3, 3, padding=1),
+        nn.Tanh(),
+        nn.BatchNorm2d(3, affine=False),
+    )
+    return _drawn(layers, stream)
+
+
+def _drawn(layers: nn.Module, stream: torch.Generator) -> nn.Module:
+    """PyTorch's own rule, but from our stream instead of the global one."""
+    for layer in layers.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            bound = layer.weight[0].numel() ** -0.5
+            for parameter in layer.parameters():
+                nn.init.uniform_(parameter, -bound, bound, stream)
+    return layers

@@ -18,8 +18,9 @@ from tppr.federation.transport import (
     memories_in,
 )
 from tppr.methods import find_method
+from tppr.models.backbone import Backbone
 from tppr.models.classifier import Classifier
-from tppr.models.vit import PromptedViT, load_backbone
+from tppr.models.loading import load_backbone
 from tppr.records import Record, Tensors
 from tppr.storage.model_folder import BackboneCard, ModelCard, Preprocessing, TaskCard
 
@@ -27,7 +28,7 @@ from tppr.storage.model_folder import BackboneCard, ModelCard, Preprocessing, Ta
 class Federation:
     """A method's server, and its sites in this process."""
 
-    def __init__(self, config: Config[Any], backbone: PromptedViT | None = None) -> None:
+    def __init__(self, config: Config[Any], backbone: Backbone | None = None) -> None:
         setup = config.general
         self.config = config
         self.method = find_method(setup.method)
@@ -46,7 +47,7 @@ class Federation:
         return InProcessTransport(self.make_site, task, resident, traffic, self.memories)
 
     def logits(self, classifier: Classifier, images: Tensor) -> Tensor:
-        logits = classifier.logits(self.backbone.features(images, classifier.prompts)).cpu()
+        logits = classifier.classify(partial(self.backbone.features, images)).cpu()
         if not logits.isfinite().all():  # a last, huge step leaves the weights themselves finite
             raise Diverged("in the last round")
         return logits

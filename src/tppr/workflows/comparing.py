@@ -15,7 +15,7 @@ from tppr.data.splits import task_sizes
 from tppr.devices import pick_device
 from tppr.errors import TpprError
 from tppr.grid import Cell, read_grid
-from tppr.models.vit import load_backbone
+from tppr.models.loading import load_backbone
 from tppr.progress import Listener
 from tppr.reporting.comparison import SPLIT_KEYS, Comparison, labels, qualified
 from tppr.storage.comparison_folder import ComparisonFolder, Entry, Plan

@@ -15,6 +15,7 @@ from tppr.storage.files import StrPath, exclusive
 from tppr.storage.results import Results
 from tppr.storage.run_folder import RunFolder
 from tppr.workflows.assembly import Federation
+from tppr.workflows.forecast import announce_time
 from tppr.workflows.simulation import Simulation
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ def run(
         chosen = select(catalogue, general, general.seed)
         task_sizes(len(chosen.class_names), general.tasks)  # fails before the slow steps do
         federation = Federation(resolved)
+        announce_time(federation, chosen)
         dataset = load_dataset(chosen, general.image_size, progress)
     simulation = Simulation(federation, dataset, folder, started)
     with exclusive(folder.path):

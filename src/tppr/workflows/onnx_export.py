@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,10 +27,7 @@ class _Whole(nn.Module):
         self.predictor = predictor
 
     def forward(self, inputs: Tensor) -> Tensor:
-        prompts = self.predictor.classifier.prompts[None]
-        return self.predictor.probabilities(
-            self.backbone.encode(inputs, prompts, {0: inputs.shape[0]})
-        )
+        return self.predictor.probabilities(partial(self.backbone.encode, inputs))
 
 
 def export(model: StrPath, onnx: StrPath, *, backbone: StrPath | None = None) -> None:

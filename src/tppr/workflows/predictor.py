@@ -1,6 +1,7 @@
 """A saved model, ready to classify."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from tppr.data.images import Skipped, decode_each
 from tppr.devices import pick_device
 from tppr.errors import TpprError
 from tppr.models.classifier import Classifier
-from tppr.models.vit import load_backbone
+from tppr.models.loading import load_backbone
 from tppr.progress import Listener, Meter
 from tppr.storage.files import StrPath
 from tppr.storage.model_folder import read_card, read_part
@@ -42,8 +43,10 @@ class Predictor:
         self.backbone = load_backbone(name, card.preprocessing.image_size, place, "fp32")
         card.check_backbone(self.backbone)
 
-    def probabilities(self, features: Tensor) -> Tensor:
-        return (self.classifier.logits(features) / (self.card.temperature or 1.0)).softmax(-1)
+    def probabilities(self, features_under: Callable[[Tensor], Tensor]) -> Tensor:
+        return (self.classifier.classify(features_under) / (self.card.temperature or 1.0)).softmax(
+            -1
+        )
 
     def score(
         self, entries: Sequence[Entry], skipped: list[Skipped], listener: Listener | None
@@ -68,5 +71,5 @@ class Predictor:
         # By Pillow, as a program that feeds the exported model would do it.
         pictures = np.stack([enlarge(pixels, self.backbone.image_size) for _, pixels in batch])
         inputs = self.backbone.prepare(torch.from_numpy(pictures).permute(0, 3, 1, 2))
-        scores = self.probabilities(self.backbone(inputs, self.classifier.prompts)).cpu()
+        scores = self.probabilities(partial(self.backbone, inputs)).cpu()
         return [Scored(*item, own) for item, own in zip(batch, scores, strict=True)]

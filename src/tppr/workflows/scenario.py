@@ -14,21 +14,28 @@ from tppr.federation.withholding import shareable_rows
 from tppr.seeding import numpy_stream
 
 
+def plan_tasks(class_names: list[str], settings: RunSettings) -> tuple[list[int], list[Task]]:
+    """The source's labels in order of arrival, and the tasks that they make."""
+    order = class_order(len(class_names), settings.seed)
+    names, sizes = (
+        tuple(class_names[label] for label in order),
+        task_sizes(len(order), settings.tasks),
+    )
+    return order, [
+        Task(index, names[:end], end - size, tuple(range(end - size, end)))
+        for index, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True))
+    ]
+
+
 class Scenario:
     """Labels here are positions in the order of arrival. No method has a say in any of it."""
 
     def __init__(self, dataset: Dataset, settings: RunSettings) -> None:
         self._settings = settings
-        order = class_order(len(dataset.class_names), settings.seed)
-        names = tuple(dataset.class_names[label] for label in order)
+        order, self.tasks = plan_tasks(dataset.class_names, settings)
         position = torch.tensor(order).argsort()
         self._train = ImageSet(dataset.train.images, position[dataset.train.labels])
         self._test = ImageSet(dataset.test.images, position[dataset.test.labels])
-        sizes = task_sizes(len(names), settings.tasks)
-        self.tasks = [
-            Task(index, names[:end], end - size, tuple(range(end - size, end)))
-            for index, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True))
-        ]
         for task in self.tasks:
             if not len(_rows_of(self._test, task)):
                 raise TpprError(
@@ -51,9 +58,19 @@ class Scenario:
     def test_images(self, task: Task) -> ImageSet:
         return self._test[_rows_of(self._test, task)]
 
+    def known_test_images(self, task: Task, most: int) -> ImageSet:
+        """An even sample of the test images of the classes known before `task`."""
+        rows = self._test.labels.argsort(stable=True)[: int((self._test.labels < task.known).sum())]
+        return self._test[evenly(rows, most)]
+
     def sizes(self, task: Task) -> tuple[int, int]:
         """The task's training images, and the test images that are scored after it."""
         return len(_rows_of(self._train, task)), int((self._test.labels < task.classes).sum())
+
+
+def evenly(rows: torch.Tensor, most: int) -> torch.Tensor:
+    count = min(len(rows), most)
+    return rows[torch.arange(count) * len(rows) // count]
 
 
 def _rows_of(data: ImageSet, task: Task) -> torch.Tensor:

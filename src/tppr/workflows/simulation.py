@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 from importlib.metadata import version
 from statistics import fmean
 
@@ -9,6 +10,7 @@ import torch
 from pydantic import Field
 
 from tppr.data.dataset import Dataset
+from tppr.data.images import ImageSet
 from tppr.errors import TpprError
 from tppr.federation.loop import Position, learn_task
 from tppr.federation.roles import Shard, Task
@@ -23,11 +25,13 @@ from tppr.storage.model_folder import History, Preprocessing, TaskCard, save_mod
 from tppr.storage.results import Results, TaskResult
 from tppr.storage.run_folder import RunFolder
 from tppr.workflows.assembly import Federation
-from tppr.workflows.scenario import Scenario
+from tppr.workflows.scenario import Scenario, evenly
 
 logger = logging.getLogger(__name__)
 
 _LIBRARIES = ("tppr", "torch", "transformers", "numpy", "pillow")
+_SHOWN_PER_CLASS = 4
+_STUDENT_TEST_IMAGES = 400
 
 
 class _Account(Document):
@@ -113,6 +117,8 @@ class Simulation:
         for position in learn_task(server, transport, task, start):
             for name, value in position.notes.items():
                 record.log.setdefault(name, []).append(value)
+            if position.briefing is not None and position.rounds_done == 0:
+                self._examine_replay(task, start.state, position, record)
             if position.briefing is None:
                 meter.begin(f"{title}, evaluating")
                 self._evaluate(task, position.state, record)
@@ -134,6 +140,24 @@ class Simulation:
         record.accuracy_by_task = list(map(metrics.accuracy, predicted, labels))
         record.accuracy = metrics.accuracy(torch.cat(predicted), torch.cat(labels))
         self._account.confusion = metrics.confusion(torch.cat(predicted), torch.cat(labels))
+
+    def _examine_replay(
+        self, task: Task, before: Record, opened: Position, record: TaskResult
+    ) -> None:
+        """Keep a few synthetic images of each class, by the teacher's choice; score the student."""
+        replay = self._server.replay(opened.state, opened.briefing)
+        if replay is None:
+            return
+        images = evenly(replay.images, 2 * _SHOWN_PER_CLASS * task.known)
+        labels = self._federation.logits(self._server.classifier(before), images).argmax(1)
+        rows = torch.cat(
+            [(labels == own).nonzero()[:_SHOWN_PER_CLASS, 0] for own in labels.unique()]
+        )
+        self._folder.write_synthetic(task.index + 1, ImageSet(images[rows], labels[rows]))
+        if replay.student is not None:
+            test = self._scenario.known_test_images(task, _STUDENT_TEST_IMAGES)
+            logits = replay.student.classify(partial(self._backbone.features, test.images))
+            record.student_accuracy = metrics.accuracy(logits.argmax(1).cpu(), test.labels)
 
     def _count_time(self) -> None:
         before, self._clock = self._clock, time.monotonic()

@@ -1,0 +1,281 @@
+"""DDDR (Liang et al., "Diffusion-Driven Data Replay", ECCV 2024).
+
+A task's rounds: some in which the sites learn a word vector for each class, one that hands them
+images which the server generated from those vectors, and then the classifier's. The server keeps
+the generated images, and sites replay them in all later tasks.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from tppr.data.images import ImageSet
+from tppr.data.transforms import Augmentation, augment, resize, to_float, to_uint8
+from tppr.federation.averaging import Train
+from tppr.federation.roles import Common, Method, Replay, Shard, Task
+from tppr.federation.training import Batch, Optimizer
+from tppr.methods.distilling import PoolBriefing, PoolOptions, PoolSite, TeacherServer
+from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
+from tppr.models.contrast import CONTRAST_KEYS, contrastive_loss, new_projection, project
+from tppr.models.prompted import HEAD
+from tppr.records import Notes, Record, Tensors
+from tppr.seeding import torch_stream
+from tppr.synthesis.diffusion import load_diffusion
+from tppr.synthesis.generator import ImageSettings
+
+_FIRST_WORD = "sculpture"
+_FLIP_ONLY = Augmentation(crop_padding=0)
+
+
+class DddrOptions(PoolOptions):
+    model: str = Field(default="CompVis/ldm-text2im-large-256", min_length=1)
+    """A latent diffusion model, by hub name or folder."""
+    inversion_rounds: int = Field(default=10, ge=1)
+    """Rounds that learn the classes' word vectors."""
+    inversion_steps: int = Field(default=50, ge=1)
+    """A site's steps in each of them."""
+    inversion_lr: float = Field(default=0.02, ge=0)
+    """For AdamW, fresh in every round."""
+    batch: int = Field(default=12, ge=1, le=4096)
+    """Images in a pass through the diffusion model."""
+    images_per_class: int = Field(default=200, ge=1, le=100_000)
+    """Generated, and kept for all later tasks."""
+    current_per_class: int = Field(default=50, ge=0)
+    """So many of them join each site's own images at once."""
+    sampling_steps: int = Field(default=50, ge=1, le=999)
+    """Of DDIM."""
+    guidance: float = Field(default=10.0, ge=0)
+    """Against the empty caption."""
+    contrast_width: int = Field(default=256, ge=1, le=16384)
+    """Hidden width of the contrastive head."""
+    contrast_lr: float = Field(default=0.001, ge=0)
+    """For that head, which uses the prompts' kind of optimiser."""
+    label_weight: float = Field(default=0.5, ge=0)
+    """Of the cross-entropy on replayed images."""
+    weight: float = Field(default=10.0, ge=0)
+    """Of the distillation on them."""
+
+
+class DddrSettings(NetworkSettings):
+    dddr: DddrOptions = DddrOptions()
+    synthesis: ImageSettings = ImageSettings()
+
+
+@dataclass(frozen=True)
+class DddrState(FinetuneState):
+    vectors: Tensor
+    """One for each of this task's classes."""
+    pool: Tensor
+    """All generated images, task by task and class by class."""
+    pool_labels: Tensor
+
+
+@dataclass(frozen=True)
+class DddrBriefing(PoolBriefing):
+    pool_labels: Tensor
+
+
+@dataclass(frozen=True)
+class Invert(Record):
+    vectors: Tensor
+
+
+@dataclass(frozen=True)
+class Inverted(Record):
+    vectors: Tensor
+    """Their change; 0 for a class that the site lacks."""
+    held: Tensor
+    """1 for each class that it has."""
+    loss: Tensor
+    sites: Tensor
+
+    def notes(self) -> Notes:
+        return {"inversion_loss": float(self.loss / self.sites)}
+
+    def fault(self, images: int) -> str | None:
+        counted_once = self.sites == 1 and ((self.held == 0) | (self.held == 1)).all()
+        return None if counted_once else "it counts itself other than once"
+
+
+@dataclass(frozen=True)
+class Generated(Record):
+    """Server to site: add these to your own images. The reply is empty."""
+
+    images: Tensor
+    labels: Tensor
+
+
+class DddrServer(TeacherServer):
+    settings: DddrSettings
+    state_type: type[Record] = DddrState
+    briefing_type: type[Record] = DddrBriefing
+
+    def __init__(self, settings: DddrSettings, common: Common) -> None:
+        super().__init__(settings, common)
+        self._options = settings.dddr
+        self._diffusion = load_diffusion(settings.dddr.model, self.backbone.device)
+
+    def initial_state(self) -> DddrState:
+        state, side = super().initial_state(), self.settings.synthesis.side
+        stream = torch_stream(self.seed, "contrast")
+        return DddrState(
+            state.weights
+            | new_projection(self.backbone.width, self._options.contrast_width, stream),
+            state.whitening,
+            vectors=torch.zeros(0),
+            pool=torch.zeros(0, 3, side, side, dtype=torch.uint8),
+            pool_labels=torch.zeros(0, dtype=torch.int64),
+        ).to(self.backbone.device)
+
+    def open_task(self, state: DddrState, task: Task) -> tuple[DddrState, DddrBriefing]:
+        vectors = self._diffusion.word_vector(_FIRST_WORD).repeat(len(task.current), 1)
+        state, briefing = super().open_task(replace(state, vectors=vectors), task)
+        return state, DddrBriefing(**vars(briefing), pool=state.pool, pool_labels=state.pool_labels)
+
+    def rounds(self, task: Task) -> int:
+        return self._options.inversion_rounds + 1 + self.settings.rounds
+
+    def request(self, state: DddrState, task: Task, round_index: int) -> Record:
+        if round_index < self._options.inversion_rounds:
+            return Invert(state.vectors)
+        if round_index > self._options.inversion_rounds:
+            return Train(state.weights)
+        each = self._options.images_per_class
+        rows = torch.arange(-each * len(task.current), 0).view(-1, each)
+        rows = rows[:, : self._options.current_per_class].flatten()
+        return Generated(state.pool[rows], state.pool_labels[rows])
+
+    def blank_reply(self, state: DddrState, task: Task, round_index: int) -> Record:
+        if round_index < self._options.inversion_rounds:
+            return Inverted(state.vectors, state.vectors[:, 0], torch.zeros(()), torch.zeros(()))
+        if round_index > self._options.inversion_rounds:
+            return super().blank_reply(state, task, round_index)
+        return Record()
+
+    def absorb(self, state: DddrState, task: Task, round_index: int, total: Any) -> DddrState:
+        if round_index > self._options.inversion_rounds:
+            return super().absorb(state, task, round_index, total)
+        if isinstance(total, Inverted):
+            change = total.vectors / total.held.clamp(min=1)[:, None]
+            state = replace(state, vectors=state.vectors + change.to(state.vectors))
+        if round_index == self._options.inversion_rounds - 1:
+            return self._with_generated(state, task)
+        return state
+
+    def replay(self, state: DddrState, briefing: DddrBriefing) -> Replay | None:
+        return Replay(briefing.pool) if len(briefing.pool) else None
+
+    def cost(self, task: Task, images: int) -> float:
+        options = self._options
+        replay = options.cost(task.known * options.images_per_class, self.steps(images))
+        return super().cost(task, images) + bool(task.known) * replay
+
+    def other_seconds(self, task: Task, sites: int) -> float:
+        """A training image costs about what a guided step does: two passes of the U-Net."""
+        options = self._options
+        inverted = sites * options.inversion_rounds * options.inversion_steps * options.batch
+        generated = len(task.current) * options.images_per_class * options.sampling_steps
+        return (inverted + generated) * self._seconds_per_step
+
+    @cached_property
+    def _seconds_per_step(self) -> float:
+        vectors, steps, started = (
+            self._diffusion.word_vector(_FIRST_WORD)[None],
+            4,
+            time.monotonic(),
+        )
+        self._diffusion.generate(vectors, 8, steps, 1.0, torch_stream("timing")).cpu()
+        return (time.monotonic() - started) / steps
+
+    def _with_generated(self, state: DddrState, task: Task) -> DddrState:
+        options, stream = self._options, torch_stream(self.seed, "generation", task.index)
+        side, each = state.pool.shape[-1], options.images_per_class
+        images = [
+            self._diffusion.generate(part, side, options.sampling_steps, options.guidance, stream)
+            for part in state.vectors.repeat_interleave(each, 0).split(options.batch)
+        ]
+        labels = state.pool_labels.new_tensor(task.current).repeat_interleave(each)
+        pool, labels = torch.cat([state.pool, *images]), torch.cat([state.pool_labels, labels])
+        return replace(state, pool=pool, pool_labels=labels)
+
+
+class DddrSite(PoolSite):
+    settings: DddrSettings
+    briefing: DddrBriefing
+
+    @property
+    def options(self) -> DddrOptions:
+        return self.settings.dddr
+
+    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
+        if isinstance(request, Train):
+            first = self.options.inversion_rounds + 1
+            yield from super().respond(round_index - first, request, shards)
+            return
+        for shard in shards:
+            if isinstance(request, Invert):
+                yield self._invert(request.vectors, shard, round_index)
+            else:
+                shard.memory.update(request.to_tensors(), task=torch.tensor(self.task.index))
+                yield Record()
+
+    def batches(self, shard: Shard, round_index: int) -> Iterator[Batch]:
+        data, memory = shard.data, shard.memory
+        if memory and int(memory["task"]) == self.task.index:  # else the site missed that round
+            added = to_uint8(resize(to_float(memory["images"]), data.images.shape[-1]))
+            data = ImageSet(
+                torch.cat([data.images, added]), torch.cat([data.labels, memory["labels"]])
+            )
+        return super().batches(replace(shard, data=data), round_index)
+
+    def optimizers(self) -> dict[str, tuple[Optimizer, float]]:
+        rule = self.settings.train.prompt_optimizer, self.options.contrast_lr
+        return super().optimizers() | dict.fromkeys(CONTRAST_KEYS, rule)
+
+    def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
+        network, options = self.network, self.options
+        current, replayed = network.embed(features).tensor_split([len(batch.labels)])
+        loss = self.task_loss(current, weights[HEAD], batch)
+        loss = loss + contrastive_loss(project(current * network.gain, weights), batch.labels)
+        if batch.replayed is None:
+            return loss
+        old_logits = network.logits(replayed, weights[HEAD][: self.task.known])
+        labels = self.briefing.pool_labels[batch.replayed % len(self.briefing.pool)]
+        return (
+            loss
+            + options.label_weight * F.cross_entropy(old_logits, labels)
+            + options.weight * self.distillation(old_logits, batch.replayed)
+        )
+
+    def _invert(self, start: Tensor, shard: Shard, round_index: int) -> Inverted:
+        options, diffusion = self.options, load_diffusion(self.options.model, self.backbone.device)
+        stream = torch_stream(self.seed, "inversion", self.task.index, round_index, shard.site)
+        vectors, losses = start.clone().requires_grad_(), []
+        optimizer = torch.optim.AdamW([vectors], options.inversion_lr)
+        for _ in range(options.inversion_steps):
+            part = shard.data[torch.randperm(len(shard.data), generator=stream)[: options.batch]]
+            own = vectors[torch.searchsorted(self.current_labels, part.labels)]
+            loss = diffusion.denoising_loss(augment(part.images, _FLIP_ONLY, stream), own, stream)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        held = torch.isin(self.current_labels, shard.data.labels).to(start)
+        change = (vectors.detach() - start) * held[:, None]
+        return Inverted(change, held, torch.stack(losses).mean(), torch.ones(()))
+
+
+METHOD = Method(
+    DddrSettings,
+    DddrServer,
+    DddrSite,
+    on_resnet=AS_PUBLISHED | {"dddr.contrast_width": 4096},
+    fixed=("synthesis.side", "dddr.contrast_width"),
+)

@@ -1,0 +1,117 @@
+"""FedEWC: elastic weight consolidation (Kirkpatrick et al., PNAS 2017) at each site.
+
+A task ends with one more round, in which each site measures the diagonal Fisher information F of
+the final model on its own images. F stays at the site. θ* is the previous task's final model.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from tppr.federation.roles import Method, Shard, Task
+from tppr.federation.training import Batch, trainable
+from tppr.methods.distilling import TeacherServer, TeacherSite
+from tppr.methods.finetune import AS_PUBLISHED, NetworkSettings
+from tppr.models.backbone import BODY
+from tppr.models.prompted import HEAD
+from tppr.records import Record, Tensors
+from tppr.settings import Section
+
+
+class EwcOptions(Section):
+    weight: float = Field(default=1000.0, ge=0)
+    """λ: of the pull towards the previous model."""
+    fisher_cap: float = Field(default=1e-4, gt=0)
+    """The largest entry of F."""
+
+
+class EwcSettings(NetworkSettings):
+    ewc: EwcOptions = EwcOptions()
+
+
+@dataclass(frozen=True)
+class Consolidate(Record):
+    """Server to site: the task's final model. The reply is empty."""
+
+    weights: Tensors
+
+
+def penalty(weights: Tensors, anchor: Tensors, fisher: Tensors) -> Tensor | float:
+    """½ Σ F·(θ − θ*)². Rows of the head that F does not cover are free."""
+    return sum(
+        (own * (weights[name][: len(own)] - anchor[name][: len(own)]).square()).sum() / 2
+        for name, own in fisher.items()
+    )
+
+
+class EwcServer(TeacherServer):
+    def rounds(self, task: Task) -> int:
+        return self.settings.rounds + 1
+
+    def request(self, state: Any, task: Task, round_index: int) -> Record:
+        if round_index == self.settings.rounds:
+            return Consolidate(state.weights)
+        return super().request(state, task, round_index)
+
+    def blank_reply(self, state: Any, task: Task, round_index: int) -> Record:
+        if round_index == self.settings.rounds:
+            return Record()
+        return super().blank_reply(state, task, round_index)
+
+    def absorb(self, state: Any, task: Task, round_index: int, total: Any) -> Any:
+        if round_index == self.settings.rounds:
+            return state
+        return super().absorb(state, task, round_index, total)
+
+    def cost(self, task: Task, images: int) -> float:
+        return super().cost(task, images) + 2 * images
+
+
+class EwcSite(TeacherSite):
+    settings: EwcSettings
+
+    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
+        if not isinstance(request, Consolidate):
+            yield from super().respond(round_index, request, shards)
+            return
+        for shard in shards:
+            fisher = self.fisher(request.weights, shard)
+            for name, old in shard.memory.items():
+                fisher[name][: len(old)].lerp_(old, self.task.known / self.task.classes)
+            shard.memory.update(fisher)
+            yield Record()
+
+    def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
+        loss = super().loss(weights, features, batch)
+        if not self.task.known:
+            return loss
+        anchor = self.teacher.weights
+        # F can be ahead of θ* if the model was restored to an earlier version.
+        fisher = {name: own[: len(anchor[name])] for name, own in batch.shard.memory.items()}
+        return loss + self.settings.ewc.weight * penalty(weights, anchor, fisher)
+
+    def fisher(self, final: Tensors, shard: Shard) -> Tensors:
+        """The mean squared gradient of a batch's cross-entropy over all classes."""
+        weights, data, network = trainable(final), shard.data, self.network
+        sums = {name: torch.zeros_like(final[name]) for name in (BODY, HEAD)}
+        starts = range(0, len(data), self.settings.train.batch)
+        for start in starts:
+            part = data[start : start + self.settings.train.batch]
+            features = self.backbone(self.backbone.prepare(part.images), network.body(weights))
+            logits = network.logits(network.embed(features), weights[HEAD])
+            loss = F.cross_entropy(logits, part.labels)
+            gradients = torch.autograd.grad(loss, [weights[name] for name in sums])
+            for total, gradient in zip(sums.values(), gradients, strict=True):
+                total += gradient.square()
+        cap = self.settings.ewc.fisher_cap
+        return {name: (total / len(starts)).clamp(max=cap) for name, total in sums.items()}
+
+
+METHOD = Method(
+    EwcSettings, EwcServer, EwcSite, on_resnet=AS_PUBLISHED | {"resnet.weight_decay": 0.0}
+)

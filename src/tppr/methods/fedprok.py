@@ -1,0 +1,197 @@
+"""FedProK (Gao et al., CVPR Workshops 2024), reconstructed from descriptions of it.
+
+The body trains in the first task only. After that sites train the head, on their own features and
+on copies of them moved to the known classes' prototypes. Each task ends with a round that collects
+the prototypes of its classes.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from tppr.devices import upload
+from tppr.federation.averaging import Train, Update
+from tppr.federation.roles import Common, Method, Shard, Task
+from tppr.federation.training import Optimizer, trainable
+from tppr.methods.finetune import (
+    AS_PUBLISHED,
+    FinetuneBriefing,
+    FinetuneServer,
+    FinetuneSite,
+    FinetuneState,
+    NetworkSettings,
+)
+from tppr.models.prompted import HEAD
+from tppr.models.statistics import counts_fault
+from tppr.records import Record, Tensors
+from tppr.seeding import torch_stream
+from tppr.settings import Section
+
+
+class FedProKOptions(Section):
+    renewal: float = Field(default=0.5, ge=0, le=1)
+    """ρ: if a known class returns, the new mean's share in its prototype."""
+
+
+class FedProKSettings(NetworkSettings):
+    fedprok: FedProKOptions = FedProKOptions()
+
+
+@dataclass(frozen=True)
+class FedProKState(FinetuneState):
+    prototypes: Tensor
+    """(known classes, width): their mean features."""
+
+
+@dataclass(frozen=True)
+class FedProKBriefing(FinetuneBriefing):
+    body: Tensor
+    """Frozen. Empty in the first task."""
+    prototypes: Tensor
+
+
+@dataclass(frozen=True)
+class Collect(Record):
+    """Server to site: sum your features, under this body if the briefing had none."""
+
+    body: Tensor
+
+
+@dataclass(frozen=True)
+class ClassSums(Record):
+    counts: Tensor
+    class_sums: Tensor
+
+    @classmethod
+    def of(cls, features: Tensor, labels: Tensor, classes: int) -> "ClassSums":
+        members = F.one_hot(labels, classes).to(features)
+        return cls(members.sum(0), members.T @ features)
+
+    @property
+    def means(self) -> Tensor:
+        return self.class_sums / self.counts.clamp(min=1)[:, None]
+
+    def fault(self, images: int) -> str | None:
+        return counts_fault(self.counts, images)
+
+
+def pseudo_features(
+    features: Tensor, labels: Tensor, prototypes: Tensor, count: int, stream: torch.Generator
+) -> Tensor:
+    """(prototypes, count, width): for each, features of the most similar local class, moved."""
+    held, places = labels.unique(return_inverse=True)
+    means = ClassSums.of(features, places, len(held)).means
+    nearest = (prototypes @ F.normalize(means).T).argmax(1)
+    moved = []
+    for prototype, place in zip(prototypes, nearest, strict=True):
+        own = features[places == place]
+        rows = torch.randperm(len(own), generator=stream)[torch.arange(count) % len(own)]
+        moved.append(own[rows] - means[place] + prototype)
+    return torch.stack(moved)
+
+
+class FedProKServer(FinetuneServer):
+    settings: FedProKSettings
+    state_type: type[Record] = FedProKState
+    briefing_type: type[Record] = FedProKBriefing
+
+    def initial_state(self) -> FedProKState:
+        none = torch.zeros(0, self.backbone.width, device=self.backbone.device)
+        return FedProKState(**vars(super().initial_state()), prototypes=none)
+
+    def open_task(self, state: FedProKState, task: Task) -> tuple[FedProKState, FedProKBriefing]:
+        body = self.network(state).body(state.weights)
+        briefing = FedProKBriefing(
+            state.whitening, body if task.known else body[:0], state.prototypes
+        )
+        return super().open_task(state, task)[0], briefing
+
+    def rounds(self, task: Task) -> int:
+        return self.settings.rounds + 1
+
+    def request(self, state: FedProKState, task: Task, round_index: int) -> Record:
+        if round_index < self.settings.rounds:
+            return Train(_in_training(state, task))
+        body = self.network(state).body(state.weights)
+        return Collect(body[:0] if task.known else body)
+
+    def blank_reply(self, state: FedProKState, task: Task, round_index: int) -> Record:
+        if round_index < self.settings.rounds:
+            return Update.blank(_in_training(state, task))
+        return ClassSums(torch.zeros(task.classes), torch.zeros(task.classes, self.backbone.width))
+
+    def absorb(self, state: FedProKState, task: Task, round_index: int, total: Any) -> FedProKState:
+        if isinstance(total, Update):
+            trained = total.applied_to(_in_training(state, task))
+            return replace(state, weights=state.weights | trained)
+        means, known = total.means.to(state.prototypes), task.known
+        renewal = self.settings.fedprok.renewal * (total.counts[:known, None] > 0).to(means)
+        prototypes = torch.cat([state.prototypes.lerp(means[:known], renewal), means[known:]])
+        return replace(state, prototypes=prototypes)
+
+    def cost(self, task: Task, images: int) -> float:
+        return images + (0 if task.known else super().cost(task, images))
+
+
+def _in_training(state: FedProKState, task: Task) -> Tensors:
+    return {HEAD: state.weights[HEAD]} if task.known else state.weights
+
+
+class FedProKSite(FinetuneSite):
+    settings: FedProKSettings
+    briefing: FedProKBriefing
+
+    def __init__(self, settings: Any, common: Common, task: Task, briefing: Any) -> None:
+        super().__init__(settings, common, task, briefing)
+        self._features: dict[int, Tensor] = {}
+
+    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
+        if isinstance(request, Train) and not self.task.known:
+            yield from super().respond(round_index, request, shards)
+            return
+        body = self.briefing.body if self.task.known else request.body
+        for shard in shards:
+            if shard.site not in self._features:
+                self._features[shard.site] = self.backbone.features(shard.data.images, body)
+            if isinstance(request, Collect):
+                yield ClassSums.of(self._features[shard.site], shard.data.labels, self.task.classes)
+            else:
+                yield self._train_head(request, shard, round_index)
+
+    def optimizers(self) -> dict[str, tuple[Optimizer, float]]:
+        rules = super().optimizers()
+        return {HEAD: rules[HEAD]} if self.task.known else rules
+
+    def _train_head(self, request: Train, shard: Shard, round_index: int) -> Record:
+        stream = torch_stream(self.seed, "train", self.task.index, round_index, shard.site)
+        weights, losses = trainable(request.weights), []
+        (optimizer,) = self.fresh_optimizers(weights, round_index)
+        for _ in range(self.settings.train.epochs):
+            features, labels = self._with_known_classes(shard, stream)
+            embedded, log_prior = self.network.embed(features), self.log_prior(labels)
+            order = upload(torch.randperm(len(labels), generator=stream), labels.device)
+            for rows in order.tensor_split(math.ceil(len(order) / self.settings.train.batch)):
+                logits = self.network.logits(embedded[rows], weights[HEAD])
+                loss = F.cross_entropy(logits + log_prior, labels[rows])
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.detach())
+        return self.reply(request, shard, weights, torch.stack(losses).mean())
+
+    def _with_known_classes(self, shard: Shard, stream: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Each known class gets as many features as an average class of this site has."""
+        features, labels = self._features[shard.site], shard.data.labels
+        count = round(len(labels) / len(labels.unique()))
+        pseudo = pseudo_features(features, labels, self.briefing.prototypes, count, stream)
+        known = torch.arange(self.task.known, device=labels.device).repeat_interleave(count)
+        return torch.cat([features, pseudo.flatten(0, 1)]), torch.cat([labels, known])
+
+
+METHOD = Method(FedProKSettings, FedProKServer, FedProKSite, on_resnet=AS_PUBLISHED)

@@ -1,0 +1,294 @@
+"""FedWeIT (Yoon et al., "Federated Continual Learning with Weighted Inter-client Transfer", ICML
+2021), made class-incremental.
+
+A site's layers in task t are W = B ⊙ sigmoid(m) + A + Σ_j α_j·Â_j: a shared base under the site's
+own mask, its own sparse part, and the sites' sparse parts from the task before. A last round
+collects m, A and α, whose means define the task's weights. Each task then scores its own classes.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from tppr.federation.averaging import Train, Update
+from tppr.federation.roles import Method, Shard, Task
+from tppr.federation.training import Batch, Optimizer
+from tppr.methods.finetune import (
+    AS_PUBLISHED,
+    FinetuneBriefing,
+    FinetuneServer,
+    FinetuneSite,
+    FinetuneState,
+    NetworkSettings,
+)
+from tppr.models.backbone import BODY, RUNNING
+from tppr.models.classifier import Classifier
+from tppr.models.layers import Layers
+from tppr.records import Notes, Record, Tensors
+from tppr.seeding import torch_stream
+from tppr.settings import Section
+
+BASE, MASK, ADAPTIVE, ATTENTION = "base", "mask", "adaptive", "attention"
+_PRIVATE = (BASE, MASK, ADAPTIVE, ATTENTION)
+# Also in a site's memory: the task that it is in, B at its start, and Σ sigmoid(m)² over old tasks.
+_TASK, _START, _RELIANCE = "task", "start", "reliance"
+_MASK_DEVIATION = 0.05
+
+
+class FedWeitOptions(Section):
+    sparsity_weight: float = Field(default=0.001, ge=0)
+    """Of ‖A‖₁."""
+    drift_weight: float = Field(default=100.0, ge=0)
+    """Of half the squared change that a new B makes to the old tasks' weights."""
+    decay: float = Field(default=1e-4, ge=0)
+    """Weight decay of A and m, and in the first task of B."""
+    threshold: float = Field(default=0.001, ge=0)
+    """Entries of A up to this size are zeroed when a task ends."""
+    sent_share: float = Field(default=0.7, gt=0, le=1)
+    """Of B's channels that a site sends: those with the largest |m|."""
+    slots: int = Field(default=5, ge=1, le=256)
+    """Sparse parts that are handed on. With more sites, those of one slot are averaged."""
+
+
+class FedWeitSettings(NetworkSettings):
+    fedweit: FedWeitOptions = FedWeitOptions()
+
+
+@dataclass(frozen=True)
+class FedWeitState(FinetuneState):
+    """`weights` has what is plainly averaged: the head, and the body's rest outside the layers."""
+
+    base: Tensor
+    sent: Tensor
+    """By channel: 1 if any site sent it in the last round."""
+    knowledge: Tensor
+    """(slots, entries): the Â. It has no rows in the first task."""
+    tasks: Tensors
+    """With a row for each finished task: "gate", "offset", and its `weights` but for the head."""
+    owners: Tensor
+    """For each class, the task that scores it."""
+
+
+@dataclass(frozen=True)
+class FedWeitBriefing(FinetuneBriefing):
+    knowledge: Tensor
+
+
+@dataclass(frozen=True)
+class TrainOnBase(Train):
+    base: Tensor
+    sent: Tensor
+
+
+@dataclass(frozen=True)
+class BaseUpdate(Record):
+    weights: Update
+    base: Tensor
+    """The change to the server's B, in the channels sent."""
+    sent: Tensor
+
+    def notes(self) -> Notes:
+        return self.weights.notes()
+
+    def fault(self, images: int) -> str | None:
+        if ((self.sent != 0) & (self.sent != 1)).any():
+            return "it counts a channel other than once"
+        return super().fault(images)
+
+
+@dataclass(frozen=True)
+class Knowledge(Record):
+    """Site to server, once a task. Replies only ever add, so each site has a row of its own."""
+
+    slots: Tensor
+    """1 in the site's slot."""
+    knowledge: Tensor
+    """The thresholded A in that row."""
+    gate: Tensor
+    """sigmoid(m)"""
+    attention: Tensor
+
+    def fault(self, images: int) -> str | None:
+        return None if self.slots.sum() == self.slots.abs().sum() == 1 else "it is not in one slot"
+
+
+class FedWeitServer(FinetuneServer):
+    settings: FedWeitSettings
+    state_type: type[Record] = FedWeitState
+    briefing_type: type[Record] = FedWeitBriefing
+
+    def initial_state(self) -> FedWeitState:
+        state = super().initial_state()
+        layers = Layers(self.network(state))
+        base, rest = layers.from_body(state.weights[BODY])
+        return FedWeitState(
+            state.weights | {BODY: rest},
+            state.whitening,
+            base,
+            sent=base.new_ones(layers.channels),
+            knowledge=base.new_zeros(0, len(base)),
+            tasks={},
+            owners=base.new_zeros(0, dtype=torch.int64),
+        )
+
+    def open_task(self, state: FedWeitState, task: Task) -> tuple[FedWeitState, FedWeitBriefing]:
+        return super().open_task(state, task)[0], FedWeitBriefing(state.whitening, state.knowledge)
+
+    def rounds(self, task: Task) -> int:
+        return self.settings.rounds + 1
+
+    def request(self, state: FedWeitState, task: Task, round_index: int) -> Record:
+        if round_index == self.settings.rounds:
+            return Record()
+        return TrainOnBase(state.weights, state.base, state.sent)
+
+    def blank_reply(self, state: FedWeitState, task: Task, round_index: int) -> Record:
+        if round_index < self.settings.rounds:
+            return BaseUpdate(Update.blank(state.weights), state.base, state.sent)
+        slots, layers = self.settings.fedweit.slots, Layers(self.network(state))
+        attention = torch.zeros(layers.count, len(state.knowledge))
+        return Knowledge(torch.zeros(slots), state.base.expand(slots, -1), state.sent, attention)
+
+    def absorb(self, state: FedWeitState, task: Task, round_index: int, total: Any) -> FedWeitState:
+        layers = Layers(self.network(state))
+        if isinstance(total, Knowledge):
+            return self._with_task_finished(state, task, total, layers)
+        step = total.base / layers.spread(total.sent.clamp(min=1))
+        return replace(
+            state,
+            weights=total.weights.applied_to(state.weights),
+            base=state.base + step.to(state.base),
+            sent=(total.sent > 0).to(state.sent),
+        )
+
+    def classifier(self, state: FedWeitState) -> Classifier:
+        network, tasks = self.network(state), state.tasks
+        layers, bodies = Layers(network), []
+        for row in range(len(tasks["gate"])):
+            own = {name: tensor[row] for name, tensor in tasks.items()}
+            vector = state.base * layers.spread(own["gate"]) + own["offset"]
+            bodies.append(network.body(own | {BODY: layers.to_body(vector, own[BODY])}))
+        return replace(super().classifier(state), prompts=torch.stack(bodies), owners=state.owners)
+
+    def trainable_parameters(self, state: FedWeitState) -> tuple[int, int]:
+        """Those of one site in the last task."""
+        prompts, averaged = super().trainable_parameters(state)
+        attention = Layers(self.network(state)).count * self.settings.fedweit.slots
+        private = 2 * len(state.base) + len(state.sent) + attention * bool(state.owners.any())
+        return prompts + private * (RUNNING not in state.weights), averaged + private
+
+    def _with_task_finished(
+        self, state: FedWeitState, task: Task, total: Knowledge, layers: Layers
+    ) -> FedWeitState:
+        sites, like = total.slots.sum(), state.base
+        handed_on = layers.mix((total.attention / sites).to(like), state.knowledge)
+        finished = {name: state.weights[name] for name in (BODY, RUNNING) if name in state.weights}
+        finished["gate"] = (total.gate / sites).to(like)
+        finished["offset"] = (total.knowledge.sum(0) / sites).to(like) + handed_on
+        owners = F.pad(state.owners, (0, task.classes - task.known))
+        owners[list(task.current)] = len(state.tasks.get("gate", ()))
+        return replace(
+            state,
+            knowledge=(total.knowledge / total.slots.clamp(min=1)[:, None]).to(like),
+            tasks={
+                name: torch.stack([*state.tasks.get(name, ()), row])
+                for name, row in finished.items()
+            },
+            owners=owners,
+        )
+
+
+class FedWeitSite(FinetuneSite):
+    settings: FedWeitSettings
+    briefing: FedWeitBriefing
+
+    @cached_property
+    def layers(self) -> Layers:
+        return Layers(self.network)
+
+    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
+        if isinstance(request, TrainOnBase):
+            return super().respond(round_index, request, shards)
+        return map(self._knowledge, shards)
+
+    def starting_weights(self, request: TrainOnBase, shard: Shard) -> Tensors:
+        memory = shard.memory
+        own = memory.get(BASE, request.base)
+        base = torch.where(self.layers.spread(request.sent) > 0, request.base, own)
+        if not self._has_begun(memory):
+            self._begin_task(memory, base)
+        return request.weights | {name: memory[name] for name in _PRIVATE} | {BASE: base}
+
+    def body(self, weights: Tensors) -> Tensor:
+        masked = weights[BASE] * self.layers.spread(weights[MASK].sigmoid())
+        handed_on = self.layers.mix(weights[ATTENTION], self.briefing.knowledge)
+        return self.layers.to_body(masked + weights[ADAPTIVE] + handed_on, weights[BODY])
+
+    def optimizers(self) -> dict[str, tuple[Optimizer, float]]:
+        rules = super().optimizers()
+        return rules | dict.fromkeys(_PRIVATE, rules[BODY])
+
+    def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
+        options = self.settings.fedweit
+        decayed = (ADAPTIVE, MASK) if self.task.known else (ADAPTIVE, MASK, BASE)
+        return (
+            super().loss(weights, features, batch)
+            + options.sparsity_weight * weights[ADAPTIVE].abs().sum()
+            + options.drift_weight / 2 * self.drift(weights[BASE], batch.shard.memory)
+            + options.decay / 2 * sum(weights[name].square().sum() for name in decayed)
+        )
+
+    def drift(self, base: Tensor, memory: Tensors) -> Tensor:
+        """Σ_i ‖B ⊙ sigmoid(m_i) + A_i − W̄_i‖² over old tasks. A_i is fixed, so it cancels."""
+        return (base - memory[_START]).square() @ self.layers.spread(memory[_RELIANCE])
+
+    def reply(self, request: TrainOnBase, shard: Shard, trained: Tensors, loss: Tensor) -> Record:
+        shard.memory.update({name: trained[name].detach() for name in _PRIVATE})
+        sent = self.layers.largest(shard.memory[MASK], self.settings.fedweit.sent_share)
+        change = (shard.memory[BASE] - request.base) * self.layers.spread(sent)
+        return BaseUpdate(self.update(request.weights, shard, trained, loss), change, sent)
+
+    def _has_begun(self, memory: Tensors) -> bool:
+        return _TASK in memory and int(memory[_TASK]) == self.task.index
+
+    def _begin_task(self, memory: Tensors, base: Tensor) -> None:
+        layers, stream = self.layers, torch_stream(self.seed, "mask", self.task.index)
+        mask = (_MASK_DEVIATION * torch.randn(layers.channels, generator=stream)).to(base)
+        relied_on = memory[MASK].sigmoid().square() if MASK in memory else torch.zeros_like(mask)
+        memory[_RELIANCE] = memory.get(_RELIANCE, 0) + relied_on
+        memory[_TASK], memory[_START] = torch.tensor(self.task.index), base
+        memory[BASE], memory[MASK], memory[ADAPTIVE] = base, mask, self._initial_base / 3
+        memory[ATTENTION] = base.new_zeros(layers.count, len(self.briefing.knowledge))
+
+    @cached_property
+    def _initial_base(self) -> Tensor:
+        """Drawn again as the server drew it, so that it need not travel."""
+        body = self.network.new_body(torch_stream(self.seed, "initial model"))[BODY]
+        return self.layers.from_body(body)[0]
+
+    def _knowledge(self, shard: Shard) -> Knowledge:
+        options, memory = self.settings.fedweit, shard.memory
+        if not self._has_begun(memory):  # it missed every training round
+            self._begin_task(memory, memory.get(BASE, self._initial_base))
+        sparse = F.hardshrink(memory[ADAPTIVE], options.threshold)
+        slots = F.one_hot(torch.tensor(shard.site % options.slots), options.slots).to(sparse)
+        return Knowledge(
+            slots, torch.outer(slots, sparse), memory[MASK].sigmoid(), memory[ATTENTION]
+        )
+
+
+_ON_RESNET = AS_PUBLISHED | {
+    "resnet.optimizer": "adam",
+    "resnet.lr": 0.001 / 3,
+    "resnet.weight_decay": 0.0,
+}
+
+METHOD = Method(
+    FedWeitSettings, FedWeitServer, FedWeitSite, on_resnet=_ON_RESNET, fixed=("fedweit.slots",)
+)

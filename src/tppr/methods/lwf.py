@@ -1,0 +1,50 @@
+"""FedLwF: Learning without Forgetting (Li and Hoiem, ECCV 2016) at each site.
+
+Sites distil the previous model on the new classes' own images.
+"""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from tppr.federation.roles import Method, Task
+from tppr.federation.training import Batch
+from tppr.methods.distilling import TeacherServer, TeacherSite
+from tppr.methods.finetune import AS_PUBLISHED, NetworkSettings
+from tppr.models.distillation import soft_cross_entropy
+from tppr.models.prompted import HEAD
+from tppr.records import Tensors
+from tppr.settings import Section
+
+
+class LwfOptions(Section):
+    weight: float = Field(default=3.0, ge=0)
+    """Of the distillation."""
+
+
+class LwfSettings(NetworkSettings):
+    lwf: LwfOptions = LwfOptions()
+
+
+class LwfServer(TeacherServer):
+    def cost(self, task: Task, images: int) -> float:
+        return super().cost(task, images) + bool(task.known) * self.trained_images(images)
+
+
+class LwfSite(TeacherSite):
+    settings: LwfSettings
+
+    def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
+        loss = super().loss(weights, features, batch)
+        if not self.task.known:
+            return loss
+        return loss + self.settings.lwf.weight * self.distillation(weights, features, batch)
+
+    def distillation(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            target = self.teacher.logits(self.backbone(batch.inputs, self.teacher.body))
+        own = self.network.logits(self.network.embed(features), weights[HEAD][: self.task.known])
+        return soft_cross_entropy(own, target)
+
+
+METHOD = Method(LwfSettings, LwfServer, LwfSite, on_resnet=AS_PUBLISHED)

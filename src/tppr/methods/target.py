@@ -1,0 +1,77 @@
+"""TARGET (Zhang et al., "Federated Class-Continual Learning via Exemplar-Free Distillation", ICCV
+2023): sites distil the previous model on a pool of images that the server inverts from it."""
+
+from dataclasses import dataclass
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from tppr.federation.roles import Method, Task
+from tppr.federation.training import Batch
+from tppr.methods.distilling import InvertingServer, PoolOptions, PoolSite
+from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
+from tppr.models.prompted import HEAD
+from tppr.records import Record, Tensors
+from tppr.synthesis.noise_inversion import NoiseInversion, NoiseInversionSettings
+
+
+class TargetOptions(PoolOptions):
+    weight: float = Field(default=25.0, ge=0)
+    """Of the distillation."""
+    pool: int = Field(default=8000, ge=1)
+    """Only the last so many synthetic images are sent."""
+
+
+class TargetSettings(NetworkSettings):
+    target: TargetOptions = TargetOptions()
+    synthesis: NoiseInversionSettings = NoiseInversionSettings()
+
+
+@dataclass(frozen=True)
+class TargetState(FinetuneState):
+    student: Tensors
+
+
+class TargetServer(InvertingServer):
+    settings: TargetSettings
+    state_type: type[Record] = TargetState
+
+    def initial_state(self) -> TargetState:
+        return TargetState(**vars(super().initial_state()), student={})
+
+    def synthesise(self, state: TargetState, stream: torch.Generator) -> tuple[Tensor, Tensors]:
+        inversion = NoiseInversion(self.teacher(state), self.settings.synthesis, stream)
+        return inversion.make_pool()[-self.settings.target.pool :], inversion.taught_student()
+
+    def cost(self, task: Task, images: int) -> float:
+        options, synthesis = self.settings.target, self.settings.synthesis
+        pool = min(options.pool, synthesis.rounds * synthesis.batch)
+        replay = synthesis.cost + options.cost(pool, self.steps(images))
+        return super().cost(task, images) + bool(task.known) * replay
+
+
+class TargetSite(PoolSite):
+    settings: TargetSettings
+
+    @property
+    def options(self) -> TargetOptions:
+        return self.settings.target
+
+    def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
+        real, replayed = self.network.embed(features).tensor_split([len(batch.labels)])
+        loss = self.task_loss(real, weights[HEAD], batch)
+        if batch.replayed is None:
+            return loss
+        old_logits = self.network.logits(replayed, weights[HEAD][: self.task.known])
+        return loss + self.options.weight * self.distillation(old_logits, batch.replayed)
+
+
+_ON_RESNET = AS_PUBLISHED | {
+    "target.weight": 25.0,
+    "synthesis.student_optimizer": "sgd",
+    "synthesis.student_lr": 0.2,
+    "synthesis.student_decay": 1e-4,
+}
+
+METHOD = Method(TargetSettings, TargetServer, TargetSite, on_resnet=_ON_RESNET)

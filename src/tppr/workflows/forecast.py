@@ -1,0 +1,59 @@
+"""How long a run will take here, from its listing alone: before any image is decoded."""
+
+import logging
+import time
+from collections import Counter
+
+import torch
+
+from tppr.data.catalogue import Catalogue
+from tppr.models.backbone import BODY, Backbone
+from tppr.models.networks import network_on
+from tppr.models.prompted import ModelSettings
+from tppr.seeding import torch_stream
+from tppr.workflows.assembly import Federation
+from tppr.workflows.scenario import plan_tasks
+
+logger = logging.getLogger(__name__)
+
+# A run that is over within so many trials is not worth timing.
+_TRIALS_WORTH_A_FORECAST = 50
+_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60))
+
+
+def announce_time(federation: Federation, catalogue: Catalogue) -> None:
+    server, backbone, settings = federation.server, federation.backbone, federation.config.general
+    order, tasks = plan_tasks(catalogue.class_names, settings)
+    train, test = (Counter(e.label for e in split) for split in (catalogue.train, catalogue.test))
+    passes = sum(
+        server.cost(task, sum(train[label] for label in order[task.known : task.classes]))
+        + sum(test[label] for label in order[: task.classes])
+        for task in tasks
+    )
+    if passes < _TRIALS_WORTH_A_FORECAST * 2 * backbone.images_per_pass:
+        return
+    seconds = passes * _seconds_per_pass(backbone)
+    seconds += sum(server.other_seconds(task, settings.clients) for task in tasks)
+    logger.info(
+        "Expected time for the whole run on this %s: about %s.",
+        *("processor" if backbone.device.type == "cpu" else "GPU", roughly(seconds)),
+    )
+
+
+def roughly(seconds: float) -> str:
+    unit, size = next((own for own in _UNITS if seconds >= 2 * own[1]), ("seconds", 1))
+    return f"{float(f'{seconds / size:.2g}'):,g} {unit}"
+
+
+def _seconds_per_pass(backbone: Backbone) -> float:
+    """In the unit of `Server.cost`. The first trial only warms the device up."""
+    stream = torch_stream("forecast")
+    weights = network_on(backbone, ModelSettings()).new_body(stream)
+    images = torch.rand(backbone.images_per_pass, 3, 8, 8, generator=stream)
+    for _ in range(2):
+        started = time.monotonic()
+        (features,) = backbone.training_features(
+            [[backbone.prepare(images)]], [weights | {BODY: weights[BODY].requires_grad_()}]
+        )
+        torch.autograd.grad(features.square().sum(), weights[BODY])[0].cpu()
+    return (time.monotonic() - started) / (2 * len(images))

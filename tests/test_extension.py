@@ -1,0 +1,52 @@
+"""The example in examples/fedprox, found as an installed package would be."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import tppr
+from tppr.methods import all_methods
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "fedprox"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def with_entries(entries):
+        record = tmp_path / "site" / "example-1.0.dist-info"
+        record.mkdir(parents=True)
+        (record / "METADATA").write_text("Name: example\nVersion: 1.0\n")
+        lines = [f"{name} = {target}" for name, target in entries.items()]
+        (record / "entry_points.txt").write_text("\n".join(["[tppr.methods]", *lines]))
+        monkeypatch.syspath_prepend(record.parent)
+        monkeypatch.syspath_prepend(EXAMPLE)
+        all_methods.cache_clear()
+
+    yield with_entries
+    all_methods.cache_clear()
+
+
+def test_the_example_method_runs_with_its_own_setting(install, tiny_settings, tmp_path):
+    project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
+    install(project["entry-points"]["tppr.methods"])
+
+    def losses(name, **changes):
+        return tppr.run(out=tmp_path / name, settings=tiny_settings | changes).tasks[-1].log["loss"]
+
+    plain = losses("plain", method="finetune", **{"model.background": 0.4})
+    assert losses("off", method="fedprox", **{"fedprox.mu": 0}) == pytest.approx(plain)
+    assert losses("on", method="fedprox", **{"fedprox.mu": 100}) != pytest.approx(plain)
+
+
+def test_a_faulty_package_is_named_and_stops_nothing(install, caplog):
+    own = dict(all_methods())
+    install({"absent": "no_such_module:METHOD", "other": "math:pi", "tppr": "tppr_fedprox:METHOD"})
+    assert all_methods() == own
+    assert all(f"Cannot add '{name}'" in caplog.text for name in ("absent", "other", "tppr"))
+
+
+def test_the_guide_shows_the_example_as_it_is():
+    guide = (EXAMPLE.parents[1] / "docs" / "adding-a-method.md").read_text()
+    code = (EXAMPLE / "tppr_fedprox.py").read_text()
+    assert code[code.index("class ") :] in guide

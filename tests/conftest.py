@@ -18,6 +18,7 @@ import tppr
 from tppr.cli import main
 from tppr.models.pretrained import read_pretrained
 from tppr.models.vit import PromptedViT
+from tppr.workflows import comparing, experiment, reports
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)
@@ -44,6 +45,21 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TPPR_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_pages():
+    """A page takes longer than a tiny run, so only tests that ask for `with_pages` draw one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(experiment, "add_page", lambda _: None)
+        patch.setattr(comparing, "add_comparison_page", lambda *_: None)
+        yield
+
+
+@pytest.fixture
+def with_pages(monkeypatch):
+    monkeypatch.setattr(experiment, "add_page", reports.add_page)
+    monkeypatch.setattr(comparing, "add_comparison_page", reports.add_comparison_page)
 
 
 @pytest.fixture(scope="session")

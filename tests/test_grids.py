@@ -60,7 +60,7 @@ def test_a_grid_extends_a_shipped_one_whose_rows_are_the_eight_of_table_4(cells_
         ('method = ["tppr", "landr"]', "Unknown method 'landr'"),
         ("beta = [0.5, 0]", "Bad setting 'beta'"),
         ("method = [tppr]", "not valid TOML"),
-        ("[variants.x]\nalpha = 1", "In the variant 'x': Unknown setting 'alpha'"),
+        ("[variants.x]\nalpha = 1", "For the variant 'x': Unknown setting 'alpha'"),
         ('[[variants]]\nname = "x"', "a table of its own"),
         ("[variants.x]\n[variants.X]", "needs a name"),
         ('extends = "table9"', "no shipped grid"),

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tppr.workflows.inspection import ModelInfo, info
     from tppr.workflows.learning import learn, restore
     from tppr.workflows.onnx_export import export
+    from tppr.workflows.reports import report
 
 __all__ = [
     "Comparison",
@@ -33,6 +34,7 @@ __all__ = [
     "info",
     "learn",
     "predict",
+    "report",
     "restore",
     "run",
 ]
@@ -48,6 +50,7 @@ _HOMES = {
     "workflows.inspection": ["ModelInfo", "info"],
     "workflows.learning": ["learn", "restore"],
     "workflows.onnx_export": ["export"],
+    "workflows.reports": ["report"],
 }
 
 

@@ -154,7 +154,7 @@ def _resolve(variant: str, layers: list[Flat], chosen: Flat) -> Config[RunSettin
     except TpprError as error:
         if not variant:
             raise
-        raise TpprError(f"In the variant '{variant}': {error}") from error
+        raise TpprError(f"For the variant '{variant}': {error}") from error
 
 
 def _chosen(cells: list[Cell], only: Sequence[str]) -> list[Cell]:

@@ -27,6 +27,7 @@ for command in (
     models.restore,
     experiments.run,
     experiments.compare,
+    experiments.report,
 ):
     app.command()(command)
 

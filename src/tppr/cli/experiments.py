@@ -65,6 +65,8 @@ def run(
     console = plain_console()
     console.print(run_summary(results))
     console.print(f"Results: {out / 'results.json'}\nModel:   {out / 'model'}")
+    if (out / "report.html").exists():
+        console.print(f"Report:  {out / 'report.html'}")
 
 
 def compare(
@@ -118,9 +120,32 @@ def compare(
     if dry_run:
         return
     print_wide(f"Tables: {out / 'table'}.md, .csv and .tex")
+    if (out / "report.html").exists():
+        print_wide(f"Report: {out / 'report.html'}")
     if failed := comparison.failures:
         lines = "".join(f"\n  {run.folder.name}: {run.error}" for run in failed)
         raise TpprError(f"{len(failed)} of {len(comparison.runs)} runs failed:{lines}")
+
+
+def report(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN_OR_DIR...", help="Runs, comparisons, or folders of runs."),
+    ],
+    out: Annotated[
+        Path | None, flag("DIR|FILE.html", "Write one report on all of them there.")
+    ] = None,
+) -> None:
+    """Write a self-contained HTML report, with its figures as SVG and PDF.
+
+    Each folder gets its own, unless --out sets them side by side.
+    """
+    from tppr.cli.display import print_wide, showing_progress
+
+    with showing_progress():
+        pages = tppr.report(sources, out=out)
+    for page in pages:
+        print_wide(f"Wrote {page}")
 
 
 def _as_list(value: object) -> object:

@@ -1,1 +1,1 @@
-"""Metrics and tables."""
+"""Metrics, tables, figures and the HTML reports."""

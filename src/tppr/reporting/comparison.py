@@ -113,6 +113,20 @@ class Comparison:
         """Whether some name was run on several splits, which then make a second dimension."""
         return len(self.rows) > len(self.names)
 
+    def unequal_splits(self) -> list[Run]:
+        """Runs whose classes or sites' shares differ from an earlier one's that should be equal."""
+        first: dict[object, object] = {}
+        odd = []
+        for row in self.rows:
+            for run in row.runs:
+                if run.results:
+                    deal = [(task.classes, task.site_images) for task in run.results.tasks]
+                    # A method that pools tasks or sites has a deal of another shape.
+                    shape = len(deal), len(deal[0][1])
+                    if first.setdefault((row.split, run.seed, shape), deal) != deal:
+                        odd.append(run)
+        return odd
+
 
 def labels(tables: Sequence[Flat], keys: Iterable[str]) -> list[str]:
     """For each table, "key=value, …" over those of the keys that tell the tables apart."""

@@ -41,6 +41,7 @@ _LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
 
 @dataclass(frozen=True)
 class Sheet:
+    heading: str
     caption: str
     headers: list[str]
     rows: list[list[str]]
@@ -62,8 +63,9 @@ def full_sheet(comparison: Comparison) -> Sheet:
     left = 2 if len(comparison.splits) > 1 else 1
     headers = ["Seeds", "Accuracy", "Forgetting", "Traffic", "Trained", "Time"]
     return Sheet(
-        "Final accuracy (%) and forgetting (points), as mean ± standard deviation over seeds. "
-        "Traffic (up and down), trained parameters and time are means for one run.",
+        "Results",
+        "Final accuracy (%) and forgetting (points): mean ± standard deviation over seeds. "
+        "Traffic, trained parameters and time: mean of a run.",
         [*["Method", "Split"][:left], *headers],
         [[*[row.name, row.split][:left], *_figures(row)] for row in comparison.rows],
         left,
@@ -76,17 +78,18 @@ def sheets(comparison: Comparison) -> list[Sheet]:
         return [full_sheet(comparison)]
     rows = {(row.name, row.split): row for row in comparison.rows}
 
-    def by_split(caption: str, measure: str) -> Sheet:
+    def by_split(heading: str, unit: str, measure: str) -> Sheet:
         def cell(row: Row | None) -> str:
             return _spread(row, row.spread(MEASURES[measure])) if row else ""
 
         splits = comparison.splits
         lines = [[name, *(cell(rows.get((name, s))) for s in splits)] for name in comparison.names]
-        return Sheet(caption, ["Method", *splits], lines)
+        caption = f"{heading} in {unit}, as mean ± standard deviation over seeds."
+        return Sheet(f"{heading} by split", caption, ["Method", *splits], lines)
 
     return [
-        by_split("Final accuracy (%) by split.", "final_accuracy"),
-        by_split("Forgetting (points) by split.", "forgetting"),
+        by_split("Final accuracy", "percent", "final_accuracy"),
+        by_split("Forgetting", "points", "forgetting"),
         full_sheet(comparison),
     ]
 

@@ -3,11 +3,15 @@
 import json
 from pathlib import Path
 
+import safetensors.torch
 import tomli_w
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
 
 from tppr.config import Config, RunSettings, flatten, read_file, resolve
 from tppr.data.images import ImageSet
-from tppr.errors import TpprError, name_some
+from tppr.errors import TpprError, first_line, name_some
 from tppr.storage.checkpoint import Checkpoint
 from tppr.storage.files import holds_anything, tensor_bytes, write_atomically
 from tppr.storage.results import Results
@@ -79,3 +83,17 @@ class RunFolder:
 
     def write_results(self, results: Results) -> None:
         write_atomically(self._results_file, results.to_json())
+
+    def read_synthetic(self, task: int) -> tuple[Tensor, Tensor] | None:
+        """Some images that were replayed in a task, counted from 1, and their labels."""
+        file = self.path / "synthetic" / f"task-{task}.safetensors"
+        if not file.exists():
+            return None
+        try:
+            tensors = safetensors.torch.load(file.read_bytes())
+            images, labels = tensors["images"], tensors["labels"]
+        except (OSError, KeyError, SafetensorError) as error:
+            raise TpprError(f"'{file}' is damaged ({first_line(error)}).") from error
+        if images.dtype != torch.uint8 or images.shape[:-2] != (*labels.shape, 3):
+            raise TpprError(f"'{file}' does not hold one RGB image for each label.")
+        return images, labels

@@ -20,8 +20,10 @@ from tppr.progress import Listener
 from tppr.reporting.comparison import SPLIT_KEYS, Comparison, labels, qualified
 from tppr.storage.comparison_folder import ComparisonFolder, Entry, Plan
 from tppr.storage.files import StrPath, exclusive
+from tppr.storage.run_folder import RunFolder
+from tppr.workflows import experiment
 from tppr.workflows.jobs import Job, do_all
-from tppr.workflows.reports import runs_of, write_tables
+from tppr.workflows.reports import add_comparison_page, runs_of, write_tables
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +74,10 @@ def compare(
                 folder.write_plan(plan)
         comparison = Comparison.of(plan.title, runs_of(folder, plan))
         write_tables(comparison, folder.path)
+        for run in comparison.runs:
+            if run.results and not (own := RunFolder(run.folder)).page.exists():
+                experiment.add_page(own)
+        add_comparison_page(comparison, folder.path)
     return comparison
 
 

@@ -16,6 +16,7 @@ from tppr.storage.results import Results
 from tppr.storage.run_folder import RunFolder
 from tppr.workflows.assembly import Federation
 from tppr.workflows.forecast import announce_time
+from tppr.workflows.reports import add_page
 from tppr.workflows.simulation import Simulation
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def run(
     """Simulate a federation into the folder `out`, or resume the run that it holds.
 
     `settings` (nested, or by dotted key) override the TOML file `config`, which overrides the
-    preset. A finished run is only read.
+    preset. A finished run is only read, and given its report if it has none.
     """
     started = time.monotonic()
     folder = RunFolder(Path(out))
@@ -40,6 +41,8 @@ def run(
     folder.check_fits(resolved)
     if results := folder.read_results():
         logger.info("This run has already finished.")
+        if not folder.page.exists():
+            add_page(folder)
         return results
 
     general = resolved.general
@@ -53,7 +56,9 @@ def run(
     with exclusive(folder.path):
         folder.check_fits(resolved)  # again: another process may have taken it meanwhile
         folder.write_config(resolved)
-        return simulation.finish(progress)
+        results = simulation.finish(progress)
+        add_page(folder)
+    return results
 
 
 def _resolve(

@@ -52,6 +52,7 @@ def _no_pages():
     """A page takes longer than a tiny run, so only tests that ask for `with_pages` draw one."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(experiment, "add_page", lambda _: None)
+        patch.setattr(comparing, "add_page", lambda _: None)
         patch.setattr(comparing, "add_comparison_page", lambda *_: None)
         yield
 
@@ -59,6 +60,7 @@ def _no_pages():
 @pytest.fixture
 def with_pages(monkeypatch):
     monkeypatch.setattr(experiment, "add_page", reports.add_page)
+    monkeypatch.setattr(comparing, "add_page", reports.add_page)
     monkeypatch.setattr(comparing, "add_comparison_page", reports.add_comparison_page)
 
 

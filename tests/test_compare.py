@@ -144,3 +144,12 @@ def test_runs_side_by_side_share_the_cores_and_outlive_a_killed_one(grid, tmp_pa
     assert seen[-1].activity == "Run 1/2, Task 3/3 done"
     in_turn = tppr.compare(grid(), out=tmp_path / "b", only="finetune")
     assert together.runs[0].results.tasks == in_turn.runs[0].results.tasks
+
+
+def test_joint_runs_once_and_stands_beside_every_split(grid, tmp_path):
+    file = grid(method=["joint", "frozen"], tasks=[2, 3], beta=["iid", 1])
+    comparison = tppr.compare(file, out=tmp_path / "out")
+    assert comparison.splits == [f"beta={b}, tasks={t}" for t in (2, 3) for b in ("iid", 1.0)]
+    assert [row.name for row in comparison.rows] == ["joint", "frozen"] * 4
+    assert [name for name in results_in(tmp_path / "out") if "joint" in name] == ["joint-seed-2023"]
+    assert comparison.unequal_splits() == []

@@ -1,9 +1,12 @@
+import re
 import time
+from pathlib import Path
 
 import pytest
 
 from tppr import TpprError
-from tppr.grid import read_grid
+from tppr.storage.run_folder import identity
+from tppr.workflows.grid import grid_names, read_grid
 
 
 @pytest.fixture
@@ -76,3 +79,13 @@ def test_a_huge_grid_is_refused_before_it_is_expanded(cells_of):
     with pytest.raises(TpprError, match="over 1000 runs"):
         cells_of(f"seed = {many}\nrounds = {many}\nclients = {many}")
     assert time.process_time() - started < 2
+
+
+@pytest.mark.parametrize("name", grid_names())
+def test_a_shipped_grid_has_as_many_runs_as_the_docs_say(name):
+    page = (Path(__file__).parents[1] / "docs/comparing.md").read_text("utf-8")
+    stated = dict(re.findall(r"^\| `([\w-]+)` \|.*\| (\d+) \|$", page, re.MULTILINE))
+    cells = read_grid(name).cells({"seed": 1})
+    runs = len({identity(cell.config) for cell in cells})
+    assert runs == int(stated.get(name) or stated[name.removesuffix("-small")])
+    assert {cell.config.general.classes == 40 for cell in cells} == {name.endswith("-small")}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tppr.config import Flat
 from tppr.data.dataset import DataSettings
+from tppr.methods import all_methods
 from tppr.storage.results import Results
 from tppr.storage.run_folder import FREE_TO_CHANGE
 from tppr.text import storable
@@ -75,13 +76,14 @@ class Comparison:
 
     @classmethod
     def of(cls, title: str, runs: Sequence[Run]) -> "Comparison":
-        splits = labels([run.settings for run in runs], SPLIT_KEYS)
-        rows: dict[str, dict[str, dict[int, Run]]] = {split: {} for split in splits}
-        for run, name, split in zip(runs, _row_names(runs), splits, strict=True):
-            by_seed = rows[split].setdefault(name, {})
-            # A repeat of a seed would shrink the spread, so it counts once.
-            if run.seed not in by_seed or not by_seed[run.seed].results:
-                by_seed[run.seed] = run
+        places = splits_of([run.settings for run in runs])
+        rows: defaultdict[str, dict[str, dict[int, Run]]] = defaultdict(dict)
+        for run, name, splits in zip(runs, _row_names(runs), places, strict=True):
+            for split in splits:
+                by_seed = rows[split].setdefault(name, {})
+                # A repeat of a seed would shrink the spread, so it counts once.
+                if run.seed not in by_seed or not by_seed[run.seed].results:
+                    by_seed[run.seed] = run
         return cls(
             title,
             [
@@ -121,11 +123,38 @@ class Comparison:
             for run in row.runs:
                 if run.results:
                     deal = [(task.classes, task.site_images) for task in run.results.tasks]
-                    # A method that pools tasks or sites has a deal of another shape.
+                    # A method that pools the tasks or the sites has a deal of another shape.
                     shape = len(deal), len(deal[0][1])
                     if first.setdefault((row.split, run.seed, shape), deal) != deal:
                         odd.append(run)
         return odd
+
+
+def unfixed(settings: Flat) -> Flat:
+    """Leave out what the method itself fixes, as `joint` does the tasks and the sites."""
+    method = all_methods().get(settings.get("method", ""))
+    fixed = set(method.protocol if method else ())
+    if "clients" in fixed:
+        fixed.add("beta")
+    return {key: value for key, value in settings.items() if key not in fixed}
+
+
+def splits_of(tables: Sequence[Flat]) -> list[list[str]]:
+    """Name each run's split. One that fixes part of it belongs to all that agree with the rest."""
+    wanted = [
+        {key: table.get(key, "unset") for key in SPLIT_KEYS if key in free or key not in table}
+        for table, free in zip(tables, map(unfixed, tables), strict=True)
+    ]
+    splits: list[Flat] = []
+    for own in sorted(wanted, key=len, reverse=True):
+        if not any(_within(own, split) for split in splits):
+            splits.append(own)
+    named = list(zip(labels(splits, SPLIT_KEYS), splits, strict=True))
+    return [[name for name, split in named if _within(own, split)] for own in wanted]
+
+
+def _within(part: Flat, whole: Flat) -> bool:
+    return all(whole.get(key) == value for key, value in part.items())
 
 
 def labels(tables: Sequence[Flat], keys: Iterable[str]) -> list[str]:

@@ -17,7 +17,7 @@ from tppr.config import Flat
 from tppr.progress import clock
 from tppr.reporting import comparison_figures
 from tppr.reporting.classes import class_results, galleries
-from tppr.reporting.comparison import Comparison, Run, as_text
+from tppr.reporting.comparison import Comparison, Run, as_text, unfixed
 from tppr.reporting.drawing import Drawing, save, styled
 from tppr.reporting.run_figures import run_figures
 from tppr.reporting.sheets import count, sheets
@@ -70,7 +70,7 @@ def run_page(
     students = [
         (number, task.student_accuracy, before.accuracy)
         for number, (before, task) in enumerate(pairwise(results.tasks), 2)
-        if getattr(task, "student_accuracy", None) is not None
+        if task.student_accuracy is not None
     ]
     html = _TEMPLATES.get_template("run.html").render(
         title=title,
@@ -96,7 +96,7 @@ def comparison_page(comparison: Comparison, home: Path, formats: Sequence[str]) 
     results = [run.results for run in runs if run.results]
     values: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for run in runs:
-        for key, value in run.settings.items():
+        for key, value in unfixed(run.settings).items():
             values[key][as_text(value)] = None
     shared = {key: next(iter(own)) for key, own in values.items() if len(own) == 1}
     html = _TEMPLATES.get_template("comparison.html").render(
@@ -124,8 +124,7 @@ def _facts(settings: Flat, results: list[Results]) -> list[str]:
     short.pop("classes", None)
     if len(classes) == 1:
         short["classes"] = str(*classes)
-    if results and all(len(own.tasks) == len(own.tasks[0].site_images) == 1 for own in results):
-        short |= {"tasks": "1", "clients": "1"}  # a method may pool them, whatever the settings say
+    if short.get("clients") == "1":
         short.pop("beta", None)
     forms = {
         "method": "{}",

@@ -14,16 +14,15 @@ from tppr.data.sources import open_source
 from tppr.data.splits import task_sizes
 from tppr.devices import pick_device
 from tppr.errors import TpprError
-from tppr.grid import Cell, read_grid
 from tppr.models.loading import load_backbone
 from tppr.progress import Listener
-from tppr.reporting.comparison import SPLIT_KEYS, Comparison, labels, qualified
+from tppr.reporting.comparison import Comparison, qualified, splits_of
 from tppr.storage.comparison_folder import ComparisonFolder, Entry, Plan
 from tppr.storage.files import StrPath, exclusive
 from tppr.storage.run_folder import RunFolder
-from tppr.workflows import experiment
+from tppr.workflows.grid import Cell, read_grid
 from tppr.workflows.jobs import Job, do_all
-from tppr.workflows.reports import add_comparison_page, runs_of, write_tables
+from tppr.workflows.reports import add_comparison_page, add_page, runs_of, write_tables
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +75,7 @@ def compare(
         write_tables(comparison, folder.path)
         for run in comparison.runs:
             if run.results and not (own := RunFolder(run.folder)).page.exists():
-                experiment.add_page(own)
+                add_page(own)
         add_comparison_page(comparison, folder.path)
     return comparison
 
@@ -85,7 +84,8 @@ def _entries(cells: list[Cell], folder: ComparisonFolder) -> list[Entry]:
     tables = [flatten(cell.config.as_table()) for cell in cells]
     varied = list(dict.fromkeys(key for cell in cells for key in cell.varied))
     names = qualified([cell.name for cell in cells], tables, varied)
-    rows = zip(names, labels(tables, SPLIT_KEYS), cells, strict=True)
+    splits = [own[0] if len(own) == 1 else "" for own in splits_of(tables)]
+    rows = zip(names, splits, cells, strict=True)
     homes = folder.place([(f"{name} {split}", cell.config) for name, split, cell in rows])
     return [
         Entry(name=name, folder=home, settings=table)

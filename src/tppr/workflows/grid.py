@@ -14,7 +14,7 @@ from typing import Any
 from tppr.config import Config, Flat, RunSettings, flatten, read_preset, resolve
 from tppr.data.names import name_key, tidy
 from tppr.errors import TpprError, name_some
-from tppr.storage.run_folder import identity
+from tppr.reporting.comparison import unfixed
 from tppr.text import read_text
 
 logger = logging.getLogger(__name__)
@@ -133,11 +133,12 @@ def _sets(key: str, setting: str) -> bool:
 
 def _expand(variant: str, layers: list[Flat]) -> Iterator[Cell]:
     axes = {key: _choices(key, value) for layer in layers for key, value in layer.items()}
-    # A setting that a method lacks, or a value listed twice, must not multiply its runs.
+    # A setting that a method lacks or fixes, or a value listed twice, must not multiply its runs.
     by_method: defaultdict[str, dict[str, Config[RunSettings]]] = defaultdict(dict)
     for values in itertools.product(*axes.values()):
         config = _resolve(variant, layers, dict(zip(axes, values, strict=True)))
-        by_method[config.general.method].setdefault(identity(config), config)
+        settings = unfixed(flatten(config.as_table()))
+        by_method[config.general.method].setdefault(repr(settings), config)
     listed = [key for key, choices in axes.items() if len(choices) > 1]
     for method, configs in by_method.items():
         name = f"{variant}, {method}" if variant and len(by_method) > 1 else variant or method

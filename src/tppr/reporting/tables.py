@@ -44,6 +44,8 @@ def comparison_summary(comparison: Comparison) -> Table:
     sheet = full_sheet(comparison)
     table = _table(sheet.headers, sheet.rows, sheet.left)
     table.collapse_padding, table.pad_edge = True, False  # to fit 80 columns
+    for column in table.columns[sheet.left :]:
+        column.no_wrap = True
     return table
 
 

@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import safetensors.torch
 from filelock import FileLock, Timeout
 
 from tppr.errors import TpprError
-from tppr.records import Tensors
+
+if TYPE_CHECKING:
+    from tppr.records import Tensors
 
 StrPath = str | os.PathLike[str]
 
@@ -40,7 +42,9 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def tensor_bytes(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
+def tensor_bytes(tensors: "Tensors", metadata: dict[str, str] | None = None) -> bytes:
+    import safetensors.torch  # takes seconds, and a federation's own commands need no tensor
+
     # Copies, since safetensors refuses tensors that share memory.
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     return safetensors.torch.save(copies, metadata)

@@ -70,6 +70,8 @@ class TaskCard(BaseModel):
     """Training images by class, over all sites."""
     learned_at: datetime | None = None
     """None for a simulation, whose files depend on its settings alone."""
+    job: str | None = None
+    """Names the lesson, so that a site on another host knows which of its images have counted."""
 
 
 class ModelCard(Document):

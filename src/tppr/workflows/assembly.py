@@ -28,7 +28,9 @@ from tppr.storage.model_folder import BackboneCard, ModelCard, Preprocessing, Ta
 class Federation:
     """A method's server, and its sites in this process."""
 
-    def __init__(self, config: Config[Any], backbone: Backbone | None = None) -> None:
+    def __init__(
+        self, config: Config[Any], backbone: Backbone | None = None, serves: bool = True
+    ) -> None:
         setup = config.general
         self.config = config
         self.method = find_method(setup.method)
@@ -36,7 +38,8 @@ class Federation:
             setup.backbone, setup.image_size, pick_device(setup.device), setup.precision
         )
         common = Common(self.backbone, setup.seed)
-        self.server = self.method.server(config.method, common)
+        if serves:  # a site on its own host lacks what only the server needs, such as text encoders
+            self.server = self.method.server(config.method, common)
         self.make_site = partial(self.method.site, config.method, common)
         self.memories: Memories = {}
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
@@ -22,6 +23,9 @@ logger = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE = 0.1
 _MOST_HELD_OUT = 50
+
+Portion = Literal["all", "kept", "held"]
+"""Of a site's new images: all, those to train on, or those to calibrate on."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,11 @@ def _decode_site(
             *(len(loaded.repeated), name_some(loaded.repeated, 3)),
         )
     return loaded
+
+
+def portions(shard: Shard, setup: Setup) -> dict[Portion, Shard]:
+    kept, held = hold_out(shard, setup.min_count, setup.seed)
+    return {"all": shard, "kept": kept, "held": held}
 
 
 def hold_out(shard: Shard, min_count: int, seed: int) -> tuple[Shard, Shard]:

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-deploy nginx lint
 
 install: $(INSTALLED)
 
@@ -11,6 +11,15 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+# CASES narrows it down, as pytest's -k does.
+test-deploy: $(INSTALLED) nginx
+	$(BIN)/pytest -m deploy -k '$(CASES)'
+
+nginx:
+	@PATH="$$PATH:/usr/sbin" command -v nginx >/dev/null || { \
+		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq nginx-light; }
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

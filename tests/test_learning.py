@@ -256,3 +256,10 @@ def test_a_few_right_answers_do_not_claim_certainty():
     logits = 50 * torch.eye(2)
     temperature = CalibrationSums.empty().plus(logits, torch.arange(2)).temperature()
     assert (logits / temperature).softmax(1).max() == pytest.approx(2.5 / 3, abs=0.02)
+
+
+def test_a_method_names_its_own_settings_that_cannot_change(learn_settings, tmp_path, later_site):
+    settings = learn_settings | {"method": "fedweit", "rounds": 1, "fedweit.slots": 3}
+    tppr.learn(tmp_path / "model", later_site, settings=settings)
+    with pytest.raises(tppr.TpprError, match=r"fedweit\.slots = 3, which cannot change"):
+        tppr.learn(tmp_path / "model", later_site, settings={"fedweit.slots": 4})

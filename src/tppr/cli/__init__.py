@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tppr.cli import experiments, models
+from tppr.cli import deployment, experiments, models
 from tppr.errors import TpprError, first_line
 from tppr.text import printable
 
@@ -30,6 +30,8 @@ for command in (
     experiments.report,
 ):
     app.command()(command)
+app.add_typer(deployment.federation, name="federation")
+app.add_typer(deployment.site, name="site")
 
 
 def _print_version(wanted: bool) -> None:

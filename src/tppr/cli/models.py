@@ -16,7 +16,7 @@ Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The model folder."
 Weights = Annotated[
     str | None, flag("NAME_OR_FOLDER", "Where the model's backbone is now, if it has moved.")
 ]
-_FORMAT = typer.Option("--format", case_sensitive=False, help="How to print the result.")
+FORMAT = typer.Option("--format", case_sensitive=False, help="How to print the result.")
 
 
 def learn(
@@ -53,14 +53,14 @@ def learn(
     )
     with showing_progress() as progress:
         learned = tppr.learn(model, sites, settings=settings, progress=progress)
-    _print_model(learned)
+    print_model(learned)
 
 
 def predict(
     model: Model,
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Images, folders or zips.")],
     top: Annotated[int, typer.Option(metavar="K", help="Classes to list for each image.")] = 1,
-    style: Annotated[Literal["table", "csv", "json"], _FORMAT] = "table",
+    style: Annotated[Literal["table", "csv", "json"], FORMAT] = "table",
     backbone: Weights = None,
     device: options.Device = None,
 ) -> None:
@@ -78,7 +78,7 @@ def predict(
 def evaluate(
     model: Model,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="Labelled images.")],
-    style: Annotated[Literal["table", "json"], _FORMAT] = "table",
+    style: Annotated[Literal["table", "json"], FORMAT] = "table",
     backbone: Weights = None,
     device: options.Device = None,
 ) -> None:
@@ -98,7 +98,7 @@ def evaluate(
 
 def info(model: Model) -> None:
     """Show the classes, when each was learned, and from how many images."""
-    _print_model(tppr.info(model))
+    print_model(tppr.info(model))
 
 
 def export(
@@ -113,10 +113,10 @@ def export(
 
 def restore(model: Model) -> None:
     """Go back to the version before the last learn. Run it again to undo that."""
-    _print_model(tppr.restore(model))
+    print_model(tppr.restore(model))
 
 
-def _print_model(model: "tppr.ModelInfo") -> None:
+def print_model(model: "tppr.ModelInfo") -> None:
     from tppr.cli.display import plain_console
     from tppr.reporting.tables import model_summary
 

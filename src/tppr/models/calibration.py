@@ -37,6 +37,12 @@ class CalibrationSums(Record):
             self.images + len(labels), self.correct + correct, self.top_scores + scores
         )
 
+    def fault(self, images: int) -> str | None:
+        possible = 0 <= self.correct <= self.images <= images
+        if not possible or (self.top_scores < 0).any() or (self.top_scores > images + 1).any():
+            return f"its calibration counts are not possible for {images} images"
+        return None
+
     def temperature(self) -> float | None:
         """The one at which the mean top score equals the accuracy.
 

@@ -13,7 +13,7 @@ from tppr.reporting.comparison import Comparison
 from tppr.reporting.sheets import full_sheet
 from tppr.storage.results import Results
 from tppr.text import printable
-from tppr.workflows.inference import Evaluation
+from tppr.workflows.inference import ClassScore, Evaluation
 from tppr.workflows.inspection import ModelInfo
 
 
@@ -68,13 +68,17 @@ def model_summary(info: ModelInfo) -> Group:
     return Group(Text(facts), _table(["Class", "Images", "Lesson", "Learned"], rows))
 
 
+def scores_table(heading: str, scores: dict[str, ClassScore]) -> Table:
+    rows = ((name, own.images, f"{own.accuracy:.1f}") for name, own in scores.items())
+    return _table([heading, "Images", "Accuracy (%)"], rows)
+
+
 def evaluation_summary(result: Evaluation) -> Group:
     headline = (
         f"Accuracy: {result.accuracy:.1f} % of {result.images} images   "
         f"Calibration error: {result.calibration_error:.3f}"
     )
-    classes = ((name, own.images, f"{own.accuracy:.1f}") for name, own in result.per_class.items())
-    tables = [_table(["Class", "Images", "Accuracy (%)"], classes)]
+    tables = [scores_table("Class", result.per_class)]
     if result.confusions:
         mistakes = ((own.label, own.predicted, own.images) for own in result.confusions)
         tables.append(_table(["Class", "Taken for", "Images"], mistakes, left=2))

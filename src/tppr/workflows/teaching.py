@@ -18,6 +18,7 @@ from tppr.errors import TpprError
 from tppr.federation.loop import Position, learn_task
 from tppr.federation.roles import Task
 from tppr.federation.transport import Transport
+from tppr.methods import find_method
 from tppr.models.calibration import CalibrationSums
 from tppr.models.classifier import Classifier
 from tppr.progress import Listener, Meter
@@ -227,19 +228,23 @@ def workspace(folder: Path) -> Iterator[Checkpoint]:
                 shutil.rmtree(work, ignore_errors=True)
 
 
-def _resolve(card: ModelCard | None, flags: Flat) -> Config[Setup]:
-    if card is None:
-        return resolve(Setup, _DEFAULTS, flags=flags)
-    stored = flatten(card.settings) | {
+def settings_of(card: ModelCard) -> Flat:
+    return flatten(card.settings) | {
         "method": card.method,
         "backbone": card.backbone.name,
         "image_size": card.preprocessing.image_size,
         "seed": card.seed,
         "min_count": card.min_count,
     }
+
+
+def _resolve(card: ModelCard | None, flags: Flat) -> Config[Setup]:
+    if card is None:
+        return resolve(Setup, _DEFAULTS, flags=flags)
+    stored = settings_of(card)
     config = resolve(Setup, stored, flags=flags)
     before, now = flatten(resolve(Setup, stored, flags={}).as_table()), flatten(config.as_table())
-    for key in _FIXED_AT_CREATION:
+    for key in (*_FIXED_AT_CREATION, *find_method(card.method).fixed):
         if key in before and now.get(key) != before[key] and not _moved(key, before[key]):
             raise TpprError(
                 f"This model was made with {key} = {stored[key]}, which cannot change to "

@@ -1,0 +1,222 @@
+"""Commands for a federation across hosts: the operator's, and a site's."""
+
+import json
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import tppr
+from tppr.cli import options
+from tppr.cli.models import FORMAT, print_model
+from tppr.cli.options import flag
+from tppr.text import printable
+
+federation = typer.Typer(no_args_is_help=True, help="Run a federation across hosts.")
+site = typer.Typer(no_args_is_help=True, help="Take part in such a federation.")
+
+Federation = Annotated[Path, typer.Argument(metavar="FEDERATION", help="The operator's folder.")]
+Site = Annotated[Path, typer.Argument(metavar="SITE", help="The site's folder of keys and state.")]
+Style = Annotated[Literal["table", "json"], FORMAT]
+Timeout = Annotated[
+    int, typer.Option(metavar="SECONDS", min=1, max=7 * 86400, help="For a site's every step.")
+]
+Quorum = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Sites that must answer.", show_default="over half"),
+]
+Masked = Annotated[bool, typer.Option("--masked", help="Let the server see only the sites' total.")]
+
+_TIMEOUT = 900
+
+
+@contextmanager
+def _until_stopped() -> Iterator[None]:
+    """For a service, Ctrl-C and SIGTERM are the ordinary way to end."""
+    from tppr.cli.display import showing_progress
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with showing_progress(), suppress(KeyboardInterrupt):
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _say(text: str) -> None:
+    typer.echo(printable(text))
+
+
+@federation.command("create")
+def create_federation(
+    folder: Federation,
+    host: Annotated[str, flag("NAME", "The DNS name or IP address that the sites will dial.")],
+    port: Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="And the port.")] = 8443,
+) -> None:
+    """Make the certificates, and the invitation for the sites."""
+    from tppr.deployment.membership import FederationFolder
+
+    invitation = FederationFolder.create(folder, host, port).invitation
+    _say(f"Send {folder / 'invitation.json'} to each site.")
+    _say(f"The federation's fingerprint: {invitation.fingerprint}")
+
+
+@federation.command()
+def start(
+    folder: Federation,
+    listen: Annotated[
+        str | None, flag("ADDRESS", "Where nginx listens. By default, on all of this host's.")
+    ] = None,
+) -> None:
+    """Run Flower's SuperLink behind nginx, until stopped."""
+    with _until_stopped():
+        from tppr.deployment import hosting, membership
+
+        hosting.serve(membership.FederationFolder(folder), listen)
+
+
+@federation.command()
+def admit(
+    folder: Federation,
+    request: Annotated[Path, typer.Argument(metavar="REQUEST", help="The site's request.json.")],
+) -> None:
+    """Let a site in. It takes part from the next task."""
+    from tppr.cli.display import showing_progress
+    from tppr.deployment import hosting, membership
+
+    with showing_progress():
+        admitted = hosting.admit(membership.FederationFolder(folder), request)
+    _say(f"Admitted '{admitted.name}'. The site's fingerprint: {admitted.fingerprint}")
+
+
+@federation.command()
+def revoke(
+    folder: Federation, name: Annotated[str, typer.Argument(metavar="NAME", help="The site.")]
+) -> None:
+    """Shut a site out. What it has taught stays in the model."""
+    from tppr.cli.display import showing_progress
+    from tppr.deployment import hosting, membership
+
+    with showing_progress():
+        hosting.revoke(membership.FederationFolder(folder), name)
+    _say(f"Revoked '{name}'.")
+
+
+@federation.command()
+def sites(folder: Federation, style: Style = "table") -> None:
+    """List the sites, and whether each is online."""
+    from tppr.deployment import hosting, membership
+
+    found = hosting.list_sites(membership.FederationFolder(folder))
+    if style == "json":
+        typer.echo(json.dumps(list(map(asdict, found)), indent=2))
+        return
+    for own in found:
+        _say(f"{own.status:8} {own.fingerprint}  {own.name}")
+    if not found:
+        _say("No site is admitted yet.")
+
+
+@federation.command()
+def learn(
+    folder: Federation,
+    method: options.Method = None,
+    backbone: options.Backbone = None,
+    image_size: options.ImageSize = None,
+    rounds: options.Rounds = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    assignments: options.Assignments = None,
+    timeout: Timeout = _TIMEOUT,
+    quorum: Quorum = None,
+    masked: Masked = False,
+) -> None:
+    """Teach the model the sites' new images, and send it to every site.
+
+    The settings are those of tppr learn. After an interruption, the same command resumes.
+    """
+    from tppr.cli.display import showing_progress
+    from tppr.deployment import membership, panel, tasks
+
+    settings = options.given_settings(
+        assignments,
+        method=method,
+        backbone=backbone,
+        image_size=image_size,
+        rounds=rounds,
+        seed=seed,
+        device=device,
+    )
+    home, rules = membership.FederationFolder(folder), panel.Rules(timeout, quorum, masked)
+    with showing_progress(), tasks.convene(home, rules) as convened:
+        tasks.learn(home.model, convened, settings)
+    print_model(tppr.info(home.model))
+
+
+@federation.command()
+def evaluate(
+    folder: Federation,
+    style: Style = "table",
+    timeout: Timeout = _TIMEOUT,
+    quorum: Quorum = None,
+    masked: Masked = False,
+) -> None:
+    """Show the accuracy on the sites' held-out images, which stay where they are."""
+    from tppr.cli.display import plain_console, showing_progress
+    from tppr.deployment import membership, panel, tasks
+    from tppr.reporting.tables import scores_table
+
+    home, rules = membership.FederationFolder(folder), panel.Rules(timeout, quorum, masked)
+    with showing_progress(), tasks.convene(home, rules) as convened:
+        result = tasks.evaluate(home.model, convened)
+    if style == "json":
+        typer.echo(json.dumps(asdict(result), indent=2))
+        return
+    _say(f"Accuracy: {result.accuracy:.1f} % of {result.images} images")
+    for heading, scores in {"Class": result.per_class, "Site": result.per_site}.items():
+        if scores:
+            plain_console().print(scores_table(heading, scores))
+
+
+@site.command("create")
+def create_site(
+    folder: Site,
+    invitation: Annotated[Path, flag("FILE", "The operator's invitation.json.")],
+    name: Annotated[str | None, flag("TEXT", "The site's name. By default, its folder's.")] = None,
+) -> None:
+    """Make the site's keys, and its request to be admitted."""
+    from tppr.deployment.membership import SiteFolder
+
+    made = SiteFolder.create(folder, invitation, folder.resolve().name if name is None else name)
+    _say(f"Send {folder / 'request.json'} to the operator of {made.invitation.address}.")
+    _say(f"The federation's fingerprint: {made.invitation.fingerprint}")
+    _say(f"The site's fingerprint: {made.request.fingerprint}")
+
+
+@site.command()
+def join(
+    folder: Site,
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="The site's images, read anew for each task.")
+    ],
+    held_out: Annotated[str | None, flag("SOURCE", "Other images, to evaluate on.")] = None,
+    backbone: Annotated[
+        str | None, flag("NAME_OR_FOLDER", "Where this host has the federation's backbone.")
+    ] = None,
+    device: options.Device = None,
+    min_count: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Withhold classes of fewer new images.")
+    ] = 1,
+) -> None:
+    """Take part in every task, until stopped. The model arrives in SITE/model."""
+    with _until_stopped():
+        from tppr.deployment import membership, site_work, supernode
+
+        home = membership.SiteFolder(folder)
+        own = site_work.SiteOptions(source, held_out, backbone, device or "auto", min_count)
+        own.check()
+        supernode.attend(home, site_work.SiteWorker(home, own).handle)

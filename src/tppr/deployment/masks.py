@@ -1,0 +1,93 @@
+"""Pairwise masks that cancel in a sum (Bonawitz et al., CCS 2017, without drop-out recovery).
+
+Each pair of sites agrees on a secret by X25519. With the attempt's nonce, HKDF turns it into a
+ChaCha20 key. One of the two adds that stream to its numbers and the other subtracts it, modulo
+2^64. The numbers are fixed point, with 32 bits on each side of the point.
+"""
+
+import secrets
+from collections.abc import Iterable
+from typing import Annotated, Self
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers import Cipher
+from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+from torch import Tensor
+
+from tppr.errors import TpprError
+from tppr.records import Tensors
+
+FEWEST_SITES = 3
+"""Of two, each could subtract its own part from the total."""
+
+_ONE = 2.0**32
+_Hex = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Overflow(TpprError):
+    pass
+
+
+class Masking(BaseModel):
+    """One attempt at one sum."""
+
+    nonce: _Hex
+    keys: set[_Hex] = Field(min_length=FEWEST_SITES)
+    """The public keys of all sites in it."""
+    length: int = Field(ge=0)
+
+    @classmethod
+    def fresh(cls, keys: Iterable[str], length: int) -> Self:
+        return cls(nonce=secrets.token_hex(32), keys=set(keys), length=length)
+
+
+def mask(tensors: Tensors, masking: Masking, key: X25519PrivateKey) -> Tensor:
+    """One int64 vector, in the order of the names. No tensors at all stand for zeros."""
+    own = key.public_key().public_bytes_raw().hex()
+    if own not in masking.keys:
+        raise TpprError("This site's key is not among those of the masked sum.")
+    parts = [tensors[name].detach().cpu().double().flatten() for name in sorted(tensors)]
+    values = torch.cat(parts).numpy() if parts else np.zeros(masking.length)
+    # No site sees the total, so each keeps to its share of the range.
+    limit = (2**31 - 1) // len(masking.keys)
+    if not (np.abs(values) <= limit).all():
+        raise Overflow(f"A value is not within ±{limit}, the range of this masked sum.")
+    words = np.rint(values * _ONE).astype(np.int64).view(np.uint64)
+    for other in masking.keys - {own}:
+        shared = key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(other)))
+        pair = f"tppr mask {min(own, other)} {max(own, other)}"
+        stream = _stream(shared, masking.nonce, pair, len(words))
+        words = words + stream if own < other else words - stream
+    return torch.from_numpy(words.view(np.int64))
+
+
+def _stream(shared: bytes, nonce: str, pair: str, length: int) -> NDArray[np.uint64]:
+    key = HKDF(SHA256(), 32, salt=bytes.fromhex(nonce), info=pair.encode()).derive(shared)
+    cipher = Cipher(ChaCha20(key, bytes(16)), None)  # the key is used once, so its nonce is 0
+    return np.frombuffer(cipher.encryptor().update(bytes(8 * length)), "<u8")
+
+
+class MaskedTotal:
+    """Noise, until the last site's vector is in."""
+
+    def __init__(self, like: Tensors) -> None:
+        self._shapes = {name: like[name].shape for name in sorted(like)}
+        self.length = sum(shape.numel() for shape in self._shapes.values())
+        self._words = np.zeros(self.length, np.uint64)
+
+    def add(self, masked: Tensor) -> None:
+        self._words += masked.numpy().view(np.uint64)
+
+    def result(self) -> Tensors:
+        values = torch.from_numpy(self._words.view(np.int64) / _ONE)
+        parts = values.split([shape.numel() for shape in self._shapes.values()])
+        return {
+            name: part.reshape(shape)
+            for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
+        }

@@ -1,0 +1,68 @@
+"""What a site keeps on disk, so that a restart loses nothing and no image counts twice.
+
+A site never decides that a lesson has counted. It files what it gave under the lesson's job, and
+the server's model names the jobs that it is made of.
+"""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from tppr.records import Tensors
+from tppr.storage.files import tensor_bytes, write_atomically
+
+_FORMAT = {"format_version": "1"}
+
+
+class SiteStore:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._orders = folder / "orders"
+
+    def keep_order(self, name: str, payload: bytes) -> None:
+        self._orders.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._orders / name, payload)
+
+    def order(self, name: str) -> bytes:
+        return (self._orders / name).read_bytes()
+
+    def drop_orders(self) -> None:
+        shutil.rmtree(self._orders, ignore_errors=True)
+
+    def enrol(self, job: str, digests: list[int]) -> None:
+        if not (file := self._folder / job / "digests.safetensors").exists():
+            _write(file, {"digests": torch.tensor(digests, dtype=torch.int64)})
+
+    def taught(self, jobs: Sequence[str]) -> set[int]:
+        files = (self._folder / job / "digests.safetensors" for job in jobs)
+        return {own for file in files if file.exists() for own in _read(file)["digests"].tolist()}
+
+    def memory(self, jobs: Sequence[str], job: str, round_index: int) -> Tensors:
+        """As it was before this round, however often the round has been tried."""
+        earlier = [file for own in jobs for _, file in self._memories(own)]
+        earlier += [file for index, file in self._memories(job) if index < round_index]
+        return _read(earlier[-1]) if earlier else {}
+
+    def remember(self, job: str, round_index: int, memory: Tensors) -> None:
+        """The memory that the round began with stays too, since the server may repeat the round."""
+        stored = self._memories(job)
+        _write(self._folder / job / f"memory-{round_index}.safetensors", memory)
+        before = [file for index, file in stored if index < round_index]
+        for file in before[:-1] + [file for index, file in stored if index > round_index]:
+            file.unlink()
+
+    def _memories(self, job: str) -> list[tuple[int, Path]]:
+        files = (self._folder / job).glob("memory-*.safetensors")
+        return sorted((int(file.stem.removeprefix("memory-")), file) for file in files)
+
+
+def _write(file: Path, tensors: Tensors) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, tensor_bytes(tensors, _FORMAT))
+
+
+def _read(file: Path) -> Tensors:
+    return {name: own.clone() for name, own in safetensors.torch.load(file.read_bytes()).items()}

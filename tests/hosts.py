@@ -1,0 +1,109 @@
+"""A federation's folders with real images, and a stand-in for the network between them."""
+
+import shutil
+
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import tppr
+from tppr.deployment import tasks
+from tppr.deployment.link import NoReply
+from tppr.deployment.membership import FederationFolder, SiteFolder
+from tppr.deployment.panel import Panel, Rules
+from tppr.deployment.site_work import SiteOptions, SiteWorker
+from tppr.storage.model_folder import read_card, read_part
+
+SITES = ("a", "b", "c")
+# Uneven sites. One has too few images to hold any out, and a class returns in the second task.
+MONTHS = (
+    {"a": {0: 12, 1: 9}, "b": {1: 8, 2: 10}, "c": {0: 3, 3: 3}},
+    {"a": {4: 8}, "b": {0: 5, 5: 9}, "c": {4: 6, 5: 4}},
+)
+_DIGITS = load_digits()
+
+
+def write_digits(folder, counts, first):
+    for digit, count in counts.items():
+        (folder / f"digit {digit}").mkdir(parents=True, exist_ok=True)
+        for row in np.flatnonzero(_DIGITS.target == digit)[first : first + count]:
+            picture = Image.fromarray((_DIGITS.images[row] * 15).astype(np.uint8))
+            picture.save(folder / f"digit {digit}" / f"private-scan-{row:04}.png")
+    return folder
+
+
+def add_month(root, month):
+    for place, site in enumerate(SITES):
+        write_digits(root / f"{site}-images", MONTHS[month][site], 15 * (3 * month + place))
+
+
+def write_held_out(root):
+    for place, site in enumerate(SITES):
+        counts = dict.fromkeys(range(place, place + 3), 10)
+        write_digits(root / "held-out" / site, counts, 120 + 10 * place)
+        shutil.copytree(root / "held-out" / site, root / "pooled", dirs_exist_ok=True)
+
+
+def learn_in_one_process(root, settings, sites=SITES):
+    tppr.learn(root / "twin", [root / f"{site}-images" for site in sites], settings=settings)
+    return root / "twin"
+
+
+def assert_same_model(one, other, tolerance=1e-5):
+    cards = read_card(one), read_card(other)
+    taught = [[(task.classes, task.images) for task in card.tasks] for card in cards]
+    assert taught[0] == taught[1]
+    assert cards[0].temperature == cards[1].temperature
+    for part in ("classifier", "state", "history"):
+        mine, theirs = read_part(one, cards[0], part), read_part(other, cards[1], part)
+        for name in mine.keys() - {"digests"}:  # those stay at the sites
+            scale = float(theirs[name].double().abs().max()) if theirs[name].numel() else 0
+            torch.testing.assert_close(mine[name], theirs[name], rtol=0, atol=tolerance * scale)
+
+
+class Hosts:
+    """A `Link` to real site workers in this process. `meddle` may change or lose a reply."""
+
+    def __init__(self, root, settings):
+        self.root, self.settings = root, settings
+        self.folder = FederationFolder.create(root / "federation", "localhost", 8443)
+        self.model, self.roster = self.folder.model, self.folder.roster()
+        self.workers, self.offline, self.heard, self._arrived = {}, set(), [], []
+        self.meddle = lambda site, order, reply: reply
+        for site in SITES:
+            self.add_site(site)
+
+    def add_site(self, site):
+        made = SiteFolder.create(self.root / site, self.folder.path / "invitation.json", site)
+        self.roster.admit(made.request)
+        self.restart(site)
+
+    def restart(self, site, **options):
+        options = SiteOptions(str(self.root / f"{site}-images"), device="cpu", **options)
+        self.workers[site] = SiteWorker(SiteFolder(self.root / site), options)
+
+    def learn(self, timeout=600, **rules):
+        panel = Panel(self, self.roster, Rules(timeout, **rules))
+        tasks.learn(self.model, panel, self.settings)
+        return panel
+
+    def evaluate(self, **rules):
+        return tasks.evaluate(self.model, Panel(self, self.roster, Rules(600, **rules)))
+
+    def online(self):
+        return self.workers.keys() - self.offline
+
+    def send(self, site, payload, limit, seconds):
+        reply = self.meddle(site, payload, self.workers[site].handle(payload))
+        if reply is not None:
+            self._arrived.append((site, reply))
+        if not isinstance(reply, NoReply | None):
+            self.heard.append((site, payload, reply))
+
+    def receive(self):
+        while self._arrived:
+            yield self._arrived.pop()
+
+    def forget(self):
+        self._arrived.clear()

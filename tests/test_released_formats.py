@@ -1,6 +1,7 @@
 """The folders under fixtures/format-1 stand for what users have stored: never make them anew."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 from helpers import write_classes
 
 import tppr
+from tppr.config import flatten
+from tppr.storage.model_folder import read_card
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +29,21 @@ def test_a_model_still_predicts_restores_and_learns(method):
     assert tppr.restore(method).tasks == 2
     learned = tppr.learn(method, write_classes(Path("site"), {"black": 6}))
     assert [own.name for own in learned.classes] == ["green", "red", "blue", "black"]
+
+
+def test_stored_moments_go_on_as_they_began(tiny_settings):
+    earlier = {"moments.probes": 0, "moments.server_step": 0, "train.correct_skew": True}
+    earlier |= {"train.min_steps": 1, "train.adam_momentum": 0.9}
+    tppr.learn("moments", write_classes(Path("site"), {"black": 6}))
+    assert flatten(read_card(Path("moments")).settings).items() >= earlier.items()
+
+    settings = {k: v for k, v in tiny_settings.items() if k not in earlier} | {"method": "moments"}
+    finished = tppr.run(out="old", settings=settings | earlier)
+    config = Path("old/config.toml")
+    config.write_text(
+        re.sub(r"(probes|server_step|min_steps|adam_momentum) =.*", "", config.read_text())
+    )
+    assert tppr.run(out="old", settings=settings) == finished
 
 
 def test_a_run_still_opens_and_resumes():

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import Federation, same_tensors, stream
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,7 +9,10 @@ from torch.testing import assert_close
 
 import tppr
 from tppr import TpprError
+from tppr.data.procedural import dead_leaves
+from tppr.models.classifier import directions
 from tppr.models.statistics import Sums, carry, discriminant
+from tppr.synthesis.probes import make_probes
 
 seeds = st.integers(0, 999)
 
@@ -80,6 +84,45 @@ def test_moments_trains_its_prompts_in_every_task_and_counts_each_image_once(
     ):
         assert not torch.equal(opened.state.prompts, closed.state.prompts)
         assert closed.state.sums.counts.tolist() == [12] * 2 * (index + 1)
+
+
+@pytest.mark.parametrize("clients", [1, 12])
+def test_the_server_s_step_does_not_depend_on_the_number_of_sites(backbone, tiny_settings, clients):
+    federation = Federation(backbone, tiny_settings, method="moments", clients=clients, tasks=2)
+    for seen, (_, summed, stepped, *_) in zip((36, 72), federation.learn(), strict=True):
+        step = stepped.state.weights["prompts"] - summed.state.weights["prompts"]
+        expected = 0.006 * (36 / (seen + 200)) ** 0.5
+        assert step.square().mean().sqrt().item() == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(("classes", "most", "count"), [(2, 256, 16), (40, 256, 240), (9, 4, 4)])
+def test_probes_come_nearer_to_their_classes_than_any_procedural_image(classes, most, count):
+    projection = torch.randn(3 * 32 * 32, 64, generator=stream())
+
+    def embed(images):
+        return F.normalize((images.flatten(1) - 0.5) @ projection)
+
+    targets = F.normalize(torch.randn(classes, 64, generator=stream(1)))
+    probes = make_probes(embed, targets, most, 50, stream(2))
+    nearness, nearest = (embed(probes) @ targets.T).max(1)
+    assert len(probes) == count
+    assert len(nearest.unique()) == min(classes, most)
+    assert nearness.mean() > (embed(dead_leaves(256, stream(3))) @ targets.T).max()
+
+
+def test_probes_bring_the_carried_means_closer_to_a_recount(backbone, tiny_settings):
+    def error(probes):
+        changes = {"moments.probes": probes, "moments.server_step": 0.1, "moments.drift_ridge": 1}
+        federation = Federation(
+            backbone, tiny_settings, method="moments", tasks=2, clients=1, **changes
+        )
+        state, (shard,) = federation.learn()[-1][-1].state, federation.shards(federation.tasks[0])
+        features = directions(backbone.features(shard.data.images, state.prompts))
+        return (
+            state.sums.class_means[:3] - Sums.of(features, shard.data.labels, 3).class_means
+        ).norm()
+
+    assert error(24) < error(0)
 
 
 def test_a_site_withholds_its_rare_classes_and_is_told(tiny_settings, tmp_path, caplog):

@@ -32,6 +32,8 @@ class TrainSettings(Section):
     """Passes over a site's images in a round."""
     batch: int = Field(default=16, ge=1, le=4096)
     """Most real images in a step."""
+    min_steps: int = Field(default=1, ge=1)
+    """A site with few images takes smaller batches, so as to make this many steps in a pass."""
     prompt_optimizer: Optimizer = "adam"
     """Fresh in every round."""
     prompt_lr: float = Field(default=0.003, ge=0)
@@ -44,6 +46,8 @@ class TrainSettings(Section):
     """Learning rate of the head."""
     momentum: float = Field(default=0.0, ge=0, lt=1)
     """For SGD."""
+    adam_momentum: float = Field(default=0.9, ge=0, lt=1)
+    """Adam's β₁. In a short round, a large one lets the first batches outweigh the last."""
     schedule: Literal["constant", "cosine", "steps", "exponential"] = "constant"
     """Of all learning rates over a task's rounds. "steps" divides by ten after a half and after
     three quarters of them, "exponential" by ten over all of them."""
@@ -154,10 +158,11 @@ class TrainingSite(Site):
         stream = torch_stream(self.seed, "train", self.task.index, round_index, shard.site)
         data, device = shard.data, self.backbone.device
         log_prior = self.log_prior(data.labels)
+        steps = max(math.ceil(len(data) / train.batch), min(train.min_steps, len(data)))
         for _ in range(train.epochs):
             order = upload(torch.randperm(len(data), generator=stream), device)
             # Even batches: a last one of a single image would take as large a step as the rest.
-            for rows in order.tensor_split(math.ceil(len(data) / train.batch)):
+            for rows in order.tensor_split(steps):
                 inputs = self.backbone.prepare(augment(data.images[rows], train.augment, stream))
                 yield Batch(inputs, data.labels[rows], log_prior, shard, rows)
 
@@ -219,7 +224,8 @@ class TrainingSite(Site):
             groups[kind].append({"params": [weights[name]], "lr": decay * rate})
         optimizers: list[torch.optim.Optimizer] = []
         if groups["adam"]:
-            optimizers.append(torch.optim.Adam(groups["adam"], fused=self.can_fuse))
+            betas = train.adam_momentum, 0.999
+            optimizers.append(torch.optim.Adam(groups["adam"], betas=betas, fused=self.can_fuse))
         if groups["sgd"]:
             optimizers.append(torch.optim.SGD(groups["sgd"], momentum=train.momentum))
         return optimizers

@@ -8,5 +8,5 @@ METHOD = Method(
     FinetuneServer,
     FinetuneSite,
     on_resnet=AS_PUBLISHED,
-    protocol={"tasks": 1, "clients": 1},
+    protocol={"tasks": 1, "clients": 1, "beta": "iid"},
 )

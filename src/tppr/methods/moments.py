@@ -4,8 +4,9 @@ A task's rounds: one to sum the images under the prompts so far, `rounds` of tra
 sum them again. Drift correction follows the idea of SDC and LDC.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,6 +25,12 @@ from tppr.models.vit import PromptedViT
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
+from tppr.synthesis import probes
+
+# The server's step counts a task's images as if so many more had come before.
+_PRIOR_IMAGES = 200
+_SERVER_MOMENTUM = 0.5
+_LAST_STEP_SHARE = 0.3
 
 
 class MomentsOptions(Section):
@@ -39,12 +46,24 @@ class MomentsOptions(Section):
     """From the second task on: of the squared distance that features move, over their variance."""
     drift_ridge: float = Field(default=100.0, gt=0)
     """Holds the drift map to the identity, as if this many more images had not moved."""
+    probes: int = Field(default=256, ge=0, le=65536)
+    """Most images that the server makes in a later task, to see how the known classes drifted."""
+    server_step: float = Field(default=0.006, ge=0)
+    """Root mean square of the server's first step on the prompts. 0 takes the sites' mean."""
+
+
+class MomentsTrainSettings(TrainSettings):
+    """The head starts from all sites' class means, so a site need not correct for its own skew."""
+
+    min_steps: int = Field(default=8, ge=1)
+    adam_momentum: float = Field(default=0.5, ge=0, lt=1)
+    correct_skew: bool = False
 
 
 class MomentsSettings(Section):
     rounds: int = Field(default=6, ge=0)
     """Training rounds in each task. With 0 this is `frozen`."""
-    train: TrainSettings = TrainSettings()
+    train: MomentsTrainSettings = MomentsTrainSettings()
     statistics: StatisticsOptions = StatisticsOptions()
     moments: MomentsOptions = MomentsOptions()
 
@@ -60,6 +79,8 @@ class MomentsState(Record):
     """The prompts in training, and the temporary head's rows for this task's classes."""
     view: Tensors
     """How that head sees features; the fields of `HeadView`."""
+    velocity: Tensor = field(default_factory=lambda: torch.zeros(()))
+    """Of the prompts in training."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +96,9 @@ class HeadView(Record):
     """Of unit features, summed over their dimensions."""
     class_rows: Tensor
     """Every class's whitened mean."""
+
+    def embed(self, unit: Tensor) -> Tensor:
+        return directions(unit - self.centre, self.whitening)
 
 
 @dataclass(frozen=True)
@@ -130,11 +154,9 @@ class MomentsServer(Server):
 
     def absorb(self, state: MomentsState, task: Task, round_index: int, total: Any) -> MomentsState:
         if isinstance(total, Update):
-            return replace(state, weights=total.applied_to(state.weights))
+            return self._stepped(state, task, round_index, total.applied_to(state.weights))
         if isinstance(total, Recounted):
-            old, ridge = state.sums, self.settings.moments.drift_ridge
-            if task.known:
-                old = carry(old, state.before, total.sums, total.cross, ridge)
+            old = self._carried(state, task, total) if task.known else state.sums
             return self._between_tasks(state.weights[PROMPTS], old + total.sums)
         if not self.settings.rounds:
             return self._between_tasks(state.prompts, state.sums + total)
@@ -154,7 +176,56 @@ class MomentsServer(Server):
 
     def cost(self, task: Task, images: int) -> float:
         rounds = self.settings.rounds
-        return images * (2 + 2 * rounds * self.settings.train.epochs if rounds else 1)
+        if not rounds:
+            return images
+        count = probes.probe_count(task.known, self.settings.moments.probes)
+        probing = count and probes.CANDIDATES + count * (2 + 2 * probes.STEPS)
+        return images * (2 + 2 * rounds * self.settings.train.epochs) + probing
+
+    def _stepped(
+        self, state: MomentsState, task: Task, round_index: int, mean: Tensors
+    ) -> MomentsState:
+        """The sites give the direction and the server the length, as the mean of many small sites'
+        steps is far shorter than that of a few large ones.
+
+        The length falls over the rounds, and with this task's share of all images so far.
+        """
+        settings, prompts = self.settings, state.weights[PROMPTS]
+        if not settings.moments.server_step:
+            return replace(state, weights=mean)
+        share = state.before.images / (state.before.images + state.sums.images + _PRIOR_IMAGES)
+        length = settings.moments.server_step * math.sqrt(share * prompts.numel())
+        length *= 1 - (1 - _LAST_STEP_SHARE) * (round_index - 1) / settings.rounds
+        length *= settings.train.later_prompt_scale if task.index else 1
+        direction = F.normalize((mean[PROMPTS] - prompts).flatten(), dim=0).view_as(prompts)
+        velocity = _SERVER_MOMENTUM * state.velocity + length * direction
+        return replace(state, weights=mean | {PROMPTS: prompts + velocity}, velocity=velocity)
+
+    def _carried(self, state: MomentsState, task: Task, total: Recounted) -> Sums:
+        """The known classes' sums under the new prompts. Probes join in fitting the map."""
+        before, after, cross = state.before, total.sums, total.cross
+        if self.settings.moments.probes:
+            images = self._probes(state, task)
+            old, new = (
+                directions(self.backbone.features(images, prompts)).cpu().double()
+                for prompts in (state.prompts, state.weights[PROMPTS])
+            )
+            labels = torch.zeros(len(images), dtype=torch.int64)  # the fit does not read them
+            before, after = Sums.of(old, labels, 1) + before, Sums.of(new, labels, 1) + after
+            cross = cross + old.T @ new
+        return carry(state.sums, before, after, cross, self.settings.moments.drift_ridge)
+
+    def _probes(self, state: MomentsState, task: Task) -> Tensor:
+        backbone, view = self.backbone, self._head_view(state.sums)
+        return probes.make_probes(
+            lambda images: view.embed(
+                directions(backbone(backbone.prepare(images), state.prompts))
+            ),
+            view.class_rows,
+            self.settings.moments.probes,
+            backbone.images_per_pass,
+            torch_stream(self.seed, "probes", task.index),
+        )
 
     def _fresh_prompts(self) -> Tensor:
         stream = torch_stream(self.seed, "initial model")
@@ -204,9 +275,7 @@ class MomentsSite(TrainingSite):
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
         options, view, unit = self.settings.moments, self._view, directions(features)
         rows = view.class_rows.index_copy(0, self.current_labels, weights[HEAD])
-        logits = cosine_logits(
-            directions(unit - view.centre, view.whitening), rows, options.logit_scale
-        )
+        logits = cosine_logits(view.embed(unit), rows, options.logit_scale)
         # Known classes stand as if they were as common here as an average one of this task.
         prior = torch.full_like(
             batch.log_prior, 1 / len(self.current_labels) if options.old_classes else 0
@@ -222,4 +291,18 @@ class MomentsSite(TrainingSite):
         return directions(self.backbone.features(shard.data.images, prompts))
 
 
-METHOD = Method(MomentsSettings, MomentsServer, MomentsSite, without_training={"rounds": 0})
+_EARLIER_DEFAULTS = {
+    "moments.probes": 0,
+    "moments.server_step": 0.0,
+    "train.min_steps": 1,
+    "train.adam_momentum": 0.9,
+    "train.correct_skew": True,
+}
+
+METHOD = Method(
+    MomentsSettings,
+    MomentsServer,
+    MomentsSite,
+    without_training={"rounds": 0},
+    earlier_defaults=_EARLIER_DEFAULTS,
+)

@@ -133,9 +133,7 @@ class Comparison:
 def unfixed(settings: Flat) -> Flat:
     """Leave out what the method itself fixes, as `joint` does the tasks and the sites."""
     method = all_methods().get(settings.get("method", ""))
-    fixed = set(method.protocol if method else ())
-    if "clients" in fixed:
-        fixed.add("beta")
+    fixed = method.protocol if method else {}
     return {key: value for key, value in settings.items() if key not in fixed}
 
 

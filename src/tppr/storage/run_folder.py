@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from tppr.config import Config, RunSettings, flatten, read_file, resolve
+from tppr.config import Config, Flat, RunSettings, defaults_behind, flatten, read_file, resolve
 from tppr.data.images import ImageSet
 from tppr.errors import TpprError, first_line, name_some
 from tppr.storage.checkpoint import Checkpoint
@@ -40,7 +40,10 @@ class RunFolder:
         return self._results_file.exists()
 
     def read_config(self) -> Config[RunSettings]:
-        return resolve(RunSettings, read_file(self.config_file), flags={})
+        return resolve(RunSettings, self.defaults(), read_file(self.config_file), flags={})
+
+    def defaults(self) -> Flat:
+        return defaults_behind(read_file(self.config_file)) if self.config_file.is_file() else {}
 
     def check_fits(self, config: Config[RunSettings]) -> None:
         """Refuse a folder that holds anything but a run with these settings."""

@@ -69,4 +69,5 @@ def _resolve(
     file = read_file(Path(config)) if config is not None else {}
     named_in_file = file.pop("preset", None)
     preset = preset or named_in_file
-    return resolve(RunSettings, read_preset(str(preset)) if preset else {}, file, flags=flags)
+    recipe = read_preset(str(preset)) if preset else {}
+    return resolve(RunSettings, folder.defaults(), recipe, file, flags=flags)

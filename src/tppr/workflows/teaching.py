@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from tppr.config import Config, Flat, Setup, flatten, resolve
+from tppr.config import Config, Flat, Setup, defaults_behind, flatten, resolve
 from tppr.errors import TpprError
 from tppr.federation.loop import Position, learn_task
 from tppr.federation.roles import Task
@@ -242,7 +242,7 @@ def _resolve(card: ModelCard | None, flags: Flat) -> Config[Setup]:
     if card is None:
         return resolve(Setup, _DEFAULTS, flags=flags)
     stored = settings_of(card)
-    config = resolve(Setup, stored, flags=flags)
+    config = resolve(Setup, defaults_behind(stored), stored, flags=flags)
     before, now = flatten(resolve(Setup, stored, flags={}).as_table()), flatten(config.as_table())
     for key in (*_FIXED_AT_CREATION, *find_method(card.method).fixed):
         if key in before and now.get(key) != before[key] and not _moved(key, before[key]):

@@ -1,0 +1,60 @@
+"""Images that a model takes for its known classes, made from those classes' mean features.
+
+They show how new prompts move that part of feature space, which no current image visits. The idea
+is that of adversarial drift compensation (Goswami et al., CVPR 2024), on procedural images.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tppr.data.procedural import dead_leaves
+from tppr.data.transforms import resize
+
+CANDIDATES = 256
+STEPS = 8
+_MOST_PER_CLASS = 8
+# A coarse change learns faster than one by pixels, which keeps a probe smooth, as photos are.
+_COARSE_SIDE, _COARSE_LR, _FINE_LR = 8, 0.04, 0.01
+
+
+def probe_count(classes: int, most: int) -> int:
+    """Equally many of each class, if there are enough for that."""
+    return classes * min(most // max(classes, 1), _MOST_PER_CLASS) or min(classes, most)
+
+
+def make_probes(
+    embed: Callable[[Tensor], Tensor],
+    targets: Tensor,
+    most: int,
+    images_per_pass: int,
+    stream: torch.Generator,
+) -> Tensor:
+    """Images in [0, 1] that `embed` maps close to the unit vectors `targets`."""
+    count = probe_count(len(targets), most)
+    targets = targets[torch.randperm(len(targets), generator=stream)[:count]]
+    candidates = dead_leaves(CANDIDATES, stream).to(targets.device)
+    with torch.no_grad():
+        embedded = torch.cat([embed(part) for part in candidates.split(images_per_pass)])
+    each = count // len(targets)
+    starts = candidates[(targets @ embedded.T).topk(each).indices.flatten()]
+    aims = targets.repeat_interleave(each, 0)
+    parts = zip(starts.split(images_per_pass), aims.split(images_per_pass), strict=True)
+    return torch.cat([_nudged(embed, *part) for part in parts])
+
+
+def _nudged(embed: Callable[[Tensor], Tensor], starts: Tensor, aims: Tensor) -> Tensor:
+    coarse = starts.new_zeros(len(starts), 3, _COARSE_SIDE, _COARSE_SIDE).requires_grad_()
+    fine = torch.zeros_like(starts, requires_grad=True)
+    groups = [{"params": [coarse], "lr": _COARSE_LR}, {"params": [fine], "lr": _FINE_LR}]
+    optimizer = torch.optim.Adam(groups, betas=(0.5, 0.99))
+
+    def images() -> Tensor:
+        return (starts + resize(coarse, starts.shape[-1]) + fine).clamp(0, 1)
+
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        (-(embed(images()) * aims).sum()).backward()
+        optimizer.step()
+    return images().detach()

@@ -94,7 +94,10 @@ class Roster(Document):
         number = self._find(request.name)
         for place, member in enumerate(self.members):
             own = member.request
-            if place != number and request.identity == own.identity:
+            if place != number and {request.identity, request.mask_key} & {
+                own.identity,
+                own.mask_key,
+            }:
                 raise TpprError(f"That key already belongs to the site '{own.name}'.")
             if place == number and not member.revoked and request != own:
                 raise TpprError(

@@ -24,7 +24,7 @@ from tppr.settings import Section
 
 
 class EwcOptions(Section):
-    weight: float = Field(default=1000.0, ge=0)
+    weight: float = Field(default=1e5, ge=0)
     """λ: of the pull towards the previous model."""
     fisher_cap: float = Field(default=1e-4, gt=0)
     """The largest entry of F."""
@@ -113,5 +113,8 @@ class EwcSite(TeacherSite):
 
 
 METHOD = Method(
-    EwcSettings, EwcServer, EwcSite, on_resnet=AS_PUBLISHED | {"resnet.weight_decay": 0.0}
+    EwcSettings,
+    EwcServer,
+    EwcSite,
+    on_resnet=AS_PUBLISHED | {"ewc.weight": 1000.0, "resnet.weight_decay": 0.0},
 )

@@ -23,7 +23,7 @@ from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
 
-AS_PUBLISHED = {"train.correct_skew": False, "train.weighted_average": False}
+AS_PUBLISHED = {"train.batch": 128, "train.correct_skew": False, "train.weighted_average": False}
 """On a ResNet the methods are the published ones, without this project's additions."""
 
 

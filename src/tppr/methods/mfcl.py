@@ -35,7 +35,7 @@ _SHOWN_PER_CLASS = 4
 class MfclOptions(Section):
     replay_batch: int = Field(default=8, ge=1, le=4096)
     """Fresh synthetic images in a step."""
-    head_weight: float = Field(default=1.0, ge=0)
+    head_weight: float = Field(default=0.1, ge=0)
     """Of the cross-entropy over all classes, which trains the head alone."""
     distillation_weight: float = Field(default=0.1, ge=0)
     """Of the squared distance to the teacher's features, as the teacher's head sees them."""
@@ -182,9 +182,11 @@ class MfclSite(TeacherSite):
 
 
 _ON_RESNET = AS_PUBLISHED | {
+    "mfcl.head_weight": 1.0,
     "resnet.lr": 0.1,
     "resnet.momentum": 0.0,
     "resnet.weight_decay": 1e-5,
+    "train.batch": 32,
     "train.schedule": "exponential",
 }
 

@@ -17,7 +17,7 @@ from tppr.synthesis.noise_inversion import NoiseInversion, NoiseInversionSetting
 
 
 class TargetOptions(PoolOptions):
-    weight: float = Field(default=25.0, ge=0)
+    weight: float = Field(default=2.0, ge=0)
     """Of the distillation."""
     pool: int = Field(default=8000, ge=1)
     """Only the last so many synthetic images are sent."""

@@ -1,6 +1,7 @@
 """A federation's folders with real images, and a stand-in for the network between them."""
 
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from tppr.deployment.link import NoReply
 from tppr.deployment.membership import FederationFolder, SiteFolder
 from tppr.deployment.panel import Panel, Rules
 from tppr.deployment.site_work import SiteOptions, SiteWorker
+from tppr.models.vit import PromptedViT
 from tppr.storage.model_folder import read_card, read_part
 
 SITES = ("a", "b", "c")
@@ -46,7 +48,9 @@ def write_held_out(root):
 
 
 def learn_in_one_process(root, settings, sites=SITES):
-    tppr.learn(root / "twin", [root / f"{site}-images" for site in sites], settings=settings)
+    """Sites that share a pass through the backbone round otherwise, which Adam magnifies."""
+    with patch.object(PromptedViT, "sites_share_passes", False):
+        tppr.learn(root / "twin", [root / f"{site}-images" for site in sites], settings=settings)
     return root / "twin"
 
 

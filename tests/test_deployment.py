@@ -59,8 +59,7 @@ def hosts(running):
     return running
 
 
-def assert_as_in_one_process(hosts, settings, tolerance=5e-3):
-    """There the sites share passes through the backbone, which rounds otherwise."""
+def assert_as_in_one_process(hosts, settings, tolerance=1e-6):
     assert_same_model(hosts.folder.model, learn_in_one_process(hosts.root, settings), tolerance)
     for site in SITES:
         assert read_card(hosts.root / site / "model").sha256 == read_card(hosts.folder.model).sha256
@@ -74,7 +73,7 @@ def test_two_tasks_give_every_site_the_model_of_one_process(hosts, learn_setting
         learning = hosts.learn(settings, "--quorum=3")
         assert "digit 3" in learning.finish()
         assert "Round 1/" in learning.err
-        assert_as_in_one_process(hosts, settings, 1e-6 if method == "frozen" else 5e-3)
+        assert_as_in_one_process(hosts, settings)
 
     pooled = hosts.root / "pooled"
     at_site, in_one = (tppr.predict(hosts.root / own, pooled) for own in ("c/model", "twin"))
@@ -90,7 +89,7 @@ def test_two_tasks_give_every_site_the_model_of_one_process(hosts, learn_setting
 def test_masked_sums_give_the_same_model_and_accuracy(hosts, learn_settings):
     settings = learn_settings | {"method": "moments", "rounds": 1}
     hosts.learn(settings, "--masked").finish()
-    assert_as_in_one_process(hosts, settings)
+    assert_as_in_one_process(hosts, settings, 5e-3)  # fixed point rounds too
     result = hosts.evaluate("--masked")
     in_one = tppr.evaluate(hosts.root / "twin", hosts.root / "pooled")
     assert (result["accuracy"], result["per_site"]) == (in_one.accuracy, {})

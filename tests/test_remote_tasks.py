@@ -22,7 +22,6 @@ from tppr.deployment.link import NoReply
 from tppr.deployment.messages import Reply, pack, record_type, unpack
 from tppr.deployment.site_store import SiteStore
 from tppr.errors import TpprError
-from tppr.federation.training import TrainingSite
 from tppr.methods import all_methods, frozen
 from tppr.storage.model_folder import read_card
 
@@ -30,8 +29,6 @@ from tppr.storage.model_folder import read_card
 @pytest.fixture
 def make_hosts(tmp_path, learn_settings, monkeypatch):
     monkeypatch.setattr(panel, "_SECONDS_OF_GRACE", 0)
-    # Sites that share a pass through the backbone round otherwise, which Adam magnifies.
-    monkeypatch.setattr(TrainingSite, "_fit_one_pass", lambda *_: False)
 
     def make(method="frozen", **settings):
         add_month(tmp_path, 0)

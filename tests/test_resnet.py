@@ -71,6 +71,11 @@ def test_every_method_published_on_it_learns_ships_and_predicts(narrow, method, 
     assert scored.accuracy == pytest.approx(results.final_accuracy, abs=20)
 
 
+def test_it_trains_in_bf16(narrow, tmp_path):
+    settings = narrow | {"method": "lander", "precision": "bf16", "rounds": 4, "train.epochs": 2}
+    assert tppr.run(out=tmp_path, settings=settings).accuracy_matrix[0][0] > 60
+
+
 def test_a_model_of_several_bodies_exports(narrow, tmp_path):
     tppr.run(out=tmp_path, settings=narrow | {"method": "fedweit", "rounds": 1})
     tppr.export(tmp_path / "model", tmp_path / "model.onnx")  # it checks itself against the model

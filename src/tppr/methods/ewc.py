@@ -90,10 +90,8 @@ class EwcSite(TeacherSite):
         loss = super().loss(weights, features, batch)
         if not self.task.known:
             return loss
-        anchor = self.teacher.weights
-        # F can be ahead of θ* if the model was restored to an earlier version.
-        fisher = {name: own[: len(anchor[name])] for name, own in batch.shard.memory.items()}
-        return loss + self.settings.ewc.weight * penalty(weights, anchor, fisher)
+        pull = penalty(weights, self.teacher.weights, batch.shard.memory)
+        return loss + self.settings.ewc.weight * pull
 
     def fisher(self, final: Tensors, shard: Shard) -> Tensors:
         """The mean squared gradient of a batch's cross-entropy over all classes."""

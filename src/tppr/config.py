@@ -153,10 +153,8 @@ def _merge(
     merged: Flat = {}
     for layer in layers:
         for key in sorted(layer, key=lambda key: (key.startswith(_ON_RESNET), _PER_METHOD in key)):
-            plain, applies = (
-                key.removeprefix(_ON_RESNET),
-                on_resnet or not key.startswith(_ON_RESNET),
-            )
+            plain = key.removeprefix(_ON_RESNET)
+            applies = on_resnet or plain == key
             if plain.startswith(_PER_METHOD):
                 only_for, _, plain = plain.removeprefix(_PER_METHOD).partition(".")
                 find_method(only_for)

@@ -1,7 +1,7 @@
 """`frozen`'s head on prompts that go on learning, with the old sums carried across their drift.
 
 A task's rounds: one to sum the images under the prompts so far, `rounds` of training, and one to
-sum them again. Drift correction follows the idea of SDC and LDC.
+sum them again. Drift correction follows the ideas of SDC, LDC and ADC.
 """
 
 import math
@@ -49,7 +49,8 @@ class MomentsOptions(Section):
     probes: int = Field(default=256, ge=0, le=65536)
     """Most images that the server makes in a later task, to see how the known classes drifted."""
     server_step: float = Field(default=0.006, ge=0)
-    """Root mean square of the server's first step on the prompts. 0 takes the sites' mean."""
+    """Root mean square of the server's largest step on the prompts. It sets their pace in place of
+    `train.prompt_lr`; 0 takes the sites' mean as it is."""
 
 
 class MomentsTrainSettings(TrainSettings):

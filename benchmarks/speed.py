@@ -96,9 +96,7 @@ def flops_per_image(backbone: PromptedViT, prompts: torch.Tensor) -> int:
     for count in (1, 2):
         inputs = backbone.prepare(torch.zeros(count, 3, 32, 32))
         with FlopCounterMode(display=False, custom_mapping=cpu_attention) as counter:
-            backbone.encode(
-                inputs, prompts[None].clone().requires_grad_(), {0: count}
-            ).sum().backward()
+            backbone.encode(inputs, prompts.clone().requires_grad_()).sum().backward()
         totals.append(counter.get_total_flops())
     return totals[1] - totals[0]
 

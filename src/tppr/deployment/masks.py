@@ -7,7 +7,7 @@ ChaCha20 key. One of the two adds that stream to its numbers and the other subtr
 
 import secrets
 from collections.abc import Iterable
-from typing import Annotated, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -22,12 +22,12 @@ from torch import Tensor
 
 from tppr.errors import TpprError
 from tppr.records import Tensors
+from tppr.storage.documents import Hex256
 
 FEWEST_SITES = 3
 """Of two, each could subtract its own part from the total."""
 
 _ONE = 2.0**32
-_Hex = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class Overflow(TpprError):
@@ -37,8 +37,8 @@ class Overflow(TpprError):
 class Masking(BaseModel):
     """One attempt at one sum."""
 
-    nonce: _Hex
-    keys: set[_Hex] = Field(min_length=FEWEST_SITES)
+    nonce: Hex256
+    keys: set[Hex256] = Field(min_length=FEWEST_SITES)
     """The public keys of all sites in it."""
     length: int = Field(ge=0)
 

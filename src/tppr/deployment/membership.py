@@ -17,7 +17,7 @@ from tppr.data.names import name_key, tidy
 from tppr.deployment import credentials
 from tppr.deployment.credentials import write_private
 from tppr.errors import TpprError
-from tppr.storage.documents import Document
+from tppr.storage.documents import Document, Hex256
 from tppr.storage.files import holds_anything, write_atomically
 from tppr.text import read_text
 
@@ -62,7 +62,7 @@ class Request(Document):
 
     name: Annotated[str, AfterValidator(_site_name)]
     identity: Annotated[str, AfterValidator(credentials.checked_identity)]
-    mask_key: str = Field(pattern="^[0-9a-f]{64}$")
+    mask_key: Hex256
 
     @property
     def fingerprint(self) -> str:

@@ -15,6 +15,7 @@ from tppr.federation.roles import Task
 from tppr.methods import all_methods
 from tppr.models.statistics import counts_fault
 from tppr.records import Record, Tensors
+from tppr.storage.documents import Hex256
 from tppr.storage.files import tensor_bytes
 from tppr.storage.model_folder import ModelCard
 from tppr.workflows.lesson import Portion
@@ -24,8 +25,6 @@ MASKED = "masked"
 """The name of a masked reply's one tensor."""
 MOST_CLASSES = 10_000
 LONGEST_CLASS_NAME = 255
-
-Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 PROBLEMS = {
     "images": "it cannot read its images",
@@ -50,9 +49,9 @@ class Survey(Header):
 
     kind: Literal["survey"] = "survey"
     settings: dict[str, Any]
-    backbone_sha256: Hash
+    backbone_sha256: Hex256
     number: int
-    jobs: list[Hash]
+    jobs: list[Hex256]
     """The model's lessons so far. What the site gave to any other has not counted."""
 
 
@@ -63,9 +62,9 @@ class Summed(Header):
 
 
 class InLesson(Summed):
-    job: Hash
+    job: Hex256
     task: Task
-    offers: list[Hash]
+    offers: list[Hex256]
     """The fingerprints of the sites that take part."""
 
 
@@ -113,7 +112,7 @@ class Offer(BaseModel):
         max_length=MOST_CLASSES
     )
     """Of the site's new images, in their order. Empty if it has none."""
-    fingerprint: Hash
+    fingerprint: Hex256
     """Changes with those images. It is keyed, so it tells nothing else about them."""
 
 

@@ -42,7 +42,7 @@ class LwfSite(TeacherSite):
 
     def distillation(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
         with torch.no_grad():
-            target = self.teacher.logits(self.backbone(batch.inputs, self.teacher.body))
+            target = self.teacher.classify(batch.inputs)
         own = self.network.logits(self.network.embed(features), weights[HEAD][: self.task.known])
         return soft_cross_entropy(own, target)
 

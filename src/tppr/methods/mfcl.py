@@ -168,7 +168,7 @@ class MfclSite(TeacherSite):
         if not self.task.known:
             return loss
         with torch.no_grad():
-            target = self.teacher.logits(self.backbone(batch.inputs, self.teacher.body))
+            target = self.teacher.classify(batch.inputs)
         labels = torch.cat([batch.labels, target[real:].argmax(1)])
         return (
             loss

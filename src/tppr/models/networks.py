@@ -156,6 +156,10 @@ class Teacher:
     def logits(self, features: Tensor) -> Tensor:
         return self.network.logits(self.network.embed(features), self.weights[HEAD])
 
+    def classify(self, inputs: Tensor) -> Tensor:
+        """Logits of prepared inputs."""
+        return self.logits(self.network.backbone(inputs, self.body))
+
 
 def network_on(
     backbone: Backbone, settings: ModelSettings, whitening: Tensor | None = None

@@ -1,11 +1,14 @@
 """JSON files with a format version."""
 
 import json
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from tppr.errors import TpprError, first_line
+
+Hex256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+"""A SHA-256, a key or a nonce."""
 
 
 class Document(BaseModel):

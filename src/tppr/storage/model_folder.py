@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import safetensors.torch
 from pydantic import BaseModel, Field
@@ -20,7 +20,7 @@ from tppr.errors import TpprError
 from tppr.models.backbone import Backbone
 from tppr.models.calibration import CalibrationSums
 from tppr.records import Record, Tensors
-from tppr.storage.documents import Document
+from tppr.storage.documents import Document, Hex256
 from tppr.storage.files import holds_anything, tensor_bytes, write_atomically
 
 CARD = "model.json"
@@ -84,9 +84,7 @@ class ModelCard(Document):
     tasks: list[TaskCard] = Field(min_length=1)
     temperature: float | None = Field(default=None, gt=0)
     """Logits are divided by this before the softmax. None if the model is not calibrated."""
-    sha256: dict[Part, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = Field(
-        default_factory=dict
-    )
+    sha256: dict[Part, Hex256] = Field(default_factory=dict)
     previous: "ModelCard | None" = None
 
     @property

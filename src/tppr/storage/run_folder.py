@@ -74,7 +74,7 @@ class RunFolder:
 
     def write_synthetic(self, task: int, sample: ImageSet) -> None:
         """Some images that were replayed in a task, counted from 1."""
-        file = self.path / "synthetic" / f"task-{task}.safetensors"
+        file = self._synthetic_file(task)
         file.parent.mkdir(exist_ok=True)
         write_atomically(file, tensor_bytes(vars(sample)))
 
@@ -89,7 +89,7 @@ class RunFolder:
 
     def read_synthetic(self, task: int) -> tuple[Tensor, Tensor] | None:
         """Some images that were replayed in a task, counted from 1, and their labels."""
-        file = self.path / "synthetic" / f"task-{task}.safetensors"
+        file = self._synthetic_file(task)
         if not file.exists():
             return None
         try:
@@ -100,3 +100,6 @@ class RunFolder:
         if images.dtype != torch.uint8 or images.shape[:-2] != (*labels.shape, 3):
             raise TpprError(f"'{file}' does not hold one RGB image for each label.")
         return images, labels
+
+    def _synthetic_file(self, task: int) -> Path:
+        return self.path / "synthetic" / f"task-{task}.safetensors"

@@ -51,8 +51,7 @@ class Student:
         self._features = torch.zeros(0, backbone.width, device=backbone.device)
 
     def logits(self, inputs: Tensor) -> Tensor:
-        model = Teacher(self._teacher.network, self.weights)
-        return model.logits(model.network.backbone(inputs, model.body))
+        return Teacher(self._teacher.network, self.weights).classify(inputs)
 
     def learn(self, pool: Tensor, rate_share: float = 1.0) -> None:
         """`pool` may only grow from call to call: the teacher sees each image once."""

@@ -59,33 +59,49 @@ class PromptedBlock(nn.Module):
 
         With `class_only`, only the class token is carried on: the result is (B, 1, D).
         """
-        normed_BTD = self._norm(tokens_BTD)
-        query_weight, kv_weight = self.qkv_weight.split([self.width, 2 * self.width], dim=1)
+        normed_BTD, normed_SLD = self._norm(tokens_BTD), self._norm(prompts_SLD)
         if class_only:
             tokens_BTD = tokens_BTD[:, :1]
-            query = normed_BTD[:, :1] @ query_weight
-            key, value = (normed_BTD @ kv_weight).chunk(2, dim=-1)
+            attended = self._class_attention(normed_BTD, _for_each_image(normed_SLD, counts))
         else:
-            query, key, value = (normed_BTD @ self.qkv_weight).chunk(3, dim=-1)
-        prompt_kv = self._norm(prompts_SLD) @ kv_weight
-        prompt_key, prompt_value = torch.cat(
-            [own.expand(count, -1, -1) for own, count in zip(prompt_kv, counts, strict=True)]
-        ).chunk(2, dim=-1)
+            attended = self._attention(normed_BTD, normed_SLD, counts)
+        tokens_BTD = tokens_BTD + F.linear(attended, self.output_weight.T, self.output_bias)
+        hidden = F.gelu(F.linear(self._norm(tokens_BTD), self.expand_weight.T, self.expand_bias))
+        return tokens_BTD + F.linear(hidden, self.contract_weight.T, self.contract_bias)
+
+    def _attention(self, tokens_BTD: Tensor, prompts_SLD: Tensor, counts: Sequence[int]) -> Tensor:
+        query, key, value = (tokens_BTD @ self.qkv_weight).chunk(3, dim=-1)
+        prompt_kv = prompts_SLD @ self.qkv_weight[:, self.width :]
+        prompt_key, prompt_value = _for_each_image(prompt_kv, counts).chunk(2, dim=-1)
         attended = F.scaled_dot_product_attention(
             self._split_heads(query + self.query_bias),
             self._split_heads(torch.cat([key, prompt_key], dim=1)),
             self._split_heads(torch.cat([value, prompt_value], dim=1)),
         )
-        attended_BTD = attended.transpose(1, 2).flatten(2)
-        tokens_BTD = tokens_BTD + F.linear(attended_BTD, self.output_weight.T, self.output_bias)
-        hidden = F.gelu(F.linear(self._norm(tokens_BTD), self.expand_weight.T, self.expand_bias))
-        return tokens_BTD + F.linear(hidden, self.contract_weight.T, self.contract_bias)
+        return attended.transpose(1, 2).flatten(2)
+
+    def _class_attention(self, tokens_BTD: Tensor, prompts_BLD: Tensor) -> Tensor:
+        """With one query, it costs less to take that through the key matrix than every token,
+        and to mix the tokens before the value matrix than after it."""
+        query_weight, key_weight, value_weight = self.qkv_weight.chunk(3, dim=1)
+        by_head = (self.heads, -1)
+        query_BHE = (tokens_BTD[:, 0] @ query_weight + self.query_bias).unflatten(-1, by_head)
+        query_BHD = torch.einsum("bhe,dhe->bhd", query_BHE, key_weight.unflatten(-1, by_head))
+        read_BTD = torch.cat([tokens_BTD, prompts_BLD], dim=1)
+        scores_BHT = query_BHD @ read_BTD.mT * (self.width // self.heads) ** -0.5
+        mixed_BHD = scores_BHT.softmax(-1) @ read_BTD
+        value_BHE = torch.einsum("bhd,dhe->bhe", mixed_BHD, value_weight.unflatten(-1, by_head))
+        return value_BHE.flatten(1)[:, None]
 
     def _norm(self, tokens: Tensor) -> Tensor:
         return F.layer_norm(tokens, (self.width,), eps=self.norm_eps)
 
     def _split_heads(self, tokens_BTD: Tensor) -> Tensor:
         return tokens_BTD.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+
+def _for_each_image(sets: Tensor, counts: Sequence[int]) -> Tensor:
+    return torch.cat([own.expand(count, -1, -1) for own, count in zip(sets, counts, strict=True)])
 
 
 def _after_norm(layer: Affine, norm: Affine) -> Affine:

@@ -4,6 +4,8 @@ PyTorch spreads each operation over all threads, which then wait for each other 
 a pass. Images are independent, so whole parts can run without any waiting.
 """
 
+import ctypes
+import platform
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -15,6 +17,10 @@ from torch import Tensor
 
 Job = Callable[[Tensor, Tensor], Tensor]
 """Maps one part's inputs, and a tensor that all parts share, to that part's rows of the result."""
+
+# From glibc's malloc.h.
+_M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3
+_THREAD_HEAP_BYTES = 64 << 20
 
 
 def run_in_parts(jobs: Sequence[Job], parts: Sequence[Tensor], shared: Tensor) -> Tensor:
@@ -31,11 +37,21 @@ def _pool(threads: int) -> ThreadPoolExecutor:
         torch.get_num_threads()  # a thread's first call into torch resets its count
         torch.set_num_threads(1)
 
+    _keep_freed_memory()
     pool = ThreadPoolExecutor(threads, "tppr", use_one_thread)
     all_started = Barrier(threads)
     list(pool.map(lambda _: all_started.wait(), range(threads)))
     torch.set_num_threads(threads)  # the workers also changed the default for later threads
     return pool
+
+
+def _keep_freed_memory() -> None:
+    """glibc unmaps a thread's heaps as they empty, so each step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TOP_PAD, _THREAD_HEAP_BYTES)
+        # Setting anything stops this threshold from rising by itself, so it starts at its ceiling.
+        mallopt(_M_MMAP_THRESHOLD, _THREAD_HEAP_BYTES // 2)
 
 
 class _InParts(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """Time a TPPR round in a later task beside the literal round, and beside a large matrix product.
 
-python benchmarks/speed.py [--json] [--backbone NAME] [--image-size N] [--device NAME]
+python benchmarks/speed.py [--json] [--preset NAME] [--backbone NAME] [--image-size N] [--device NAME]
 """
 
 import argparse
@@ -39,7 +39,8 @@ TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.5}
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--backbone", help="default: the small preset's, as for the next three")
+    parser.add_argument("--preset", default="small", help="gives the round its shape")
+    parser.add_argument("--backbone", help="default: the preset's, as for the next three")
     parser.add_argument("--image-size", type=int)
     parser.add_argument("--clients", type=int)
     parser.add_argument(
@@ -54,7 +55,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def make_federation(arguments: argparse.Namespace) -> Federation:
-    preset = read_preset("small")
+    preset = read_preset(arguments.preset)
     names = ("backbone", "image_size", "clients", "device", "precision")
     flags = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     if arguments.batch:
@@ -63,8 +64,10 @@ def make_federation(arguments: argparse.Namespace) -> Federation:
         flags |= {"train.batch": arguments.batch, "lander.replay_batch": max(1, replayed)}
     # The pool's quality and the whitening's have no bearing on a round's time.
     quick = {"warmup_rounds": 0, "rounds": 1, "steps": 1, "batch": POOL}
+    quick |= {"student_steps": 1, "student_batch": 1}
     flags |= {f"synthesis.{key}": value for key, value in quick.items()}
-    return Federation(resolve(RunSettings, preset, flags=flags | {"model.probe_images": POOL}))
+    flags |= {"model.probe_images": POOL, "train.epochs": 1}
+    return Federation(resolve(RunSettings, preset, flags=flags))
 
 
 def open_second_task(server: Server) -> tuple[Task, Train, Record]:

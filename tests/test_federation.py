@@ -67,6 +67,24 @@ def test_one_site_s_round_is_plain_local_training(backbone, tiny_settings):
     assert_close(after_one_round.state.weights, weights)
 
 
+@pytest.mark.parametrize(("epochs", "steps"), [(0.01, 1), (0.5, 4), (1, 8), (2.25, 18)])
+def test_a_fraction_of_an_epoch(backbone, tiny_settings, epochs, steps):
+    train = {"train.epochs": epochs, "train.min_steps": 8, "train.batch": 4096}
+    federation = Federation(backbone, tiny_settings | train, method="finetune", clients=1, tasks=1)
+    task = federation.tasks[0]
+    site = federation.make_site(
+        task, federation.server.open_task(federation.server.initial_state(), task)[1]
+    )
+    first, second = (
+        [batch.rows.tolist() for batch in site.batches(federation.shards(task)[0], round_index)]
+        for round_index in (0, 1)
+    )
+    within_a_pass = [row for rows in first[:8] for row in rows]
+    assert len(first) == steps
+    assert len(set(within_a_pass)) == len(within_a_pass)
+    assert first != second
+
+
 def test_traffic_is_the_size_of_what_crossed(backbone, tiny_settings):
     federation = Federation(backbone, tiny_settings, method="lander", tasks=2, beta="iid")
     federation.learn()

@@ -28,8 +28,8 @@ _ABSENT_COUNT = 0.01
 
 
 class TrainSettings(Section):
-    epochs: int = Field(default=1, ge=1)
-    """Passes over a site's images in a round."""
+    epochs: float = Field(default=1, gt=0)
+    """Passes over a site's images in a round. A fraction takes a new random share each time."""
     batch: int = Field(default=16, ge=1, le=4096)
     """Most real images in a step."""
     min_steps: int = Field(default=1, ge=1)
@@ -59,6 +59,11 @@ class TrainSettings(Section):
     """Weigh sites by their number of images. LANDER's code weighs them equally."""
     augment: Augmentation = Augmentation()
 
+    @property
+    def pass_shares(self) -> list[float]:
+        """How much of each pass a round makes: 2.5 epochs are 1, 1 and 0.5."""
+        return [min(1, self.epochs - done) for done in range(math.ceil(self.epochs))]
+
     def rate_share(self, round_index: int, rounds: int) -> float:
         done = round_index / rounds
         return {
@@ -82,6 +87,11 @@ class Batch:
     """Where the real images are in the shard."""
     replayed: Tensor | None = None
     """Where the replayed images are in the method's pool."""
+
+
+def even_batches(order: Tensor, steps: int, share: float) -> Sequence[Tensor]:
+    """The first `share` of a pass. A last batch of one image would step as far as a full one."""
+    return order.tensor_split(steps)[: max(1, round(share * steps))]
 
 
 def trainable(weights: Tensors) -> Tensors:
@@ -159,10 +169,9 @@ class TrainingSite(Site):
         data, device = shard.data, self.backbone.device
         log_prior = self.log_prior(data.labels)
         steps = max(math.ceil(len(data) / train.batch), min(train.min_steps, len(data)))
-        for _ in range(train.epochs):
+        for share in train.pass_shares:
             order = upload(torch.randperm(len(data), generator=stream), device)
-            # Even batches: a last one of a single image would take as large a step as the rest.
-            for rows in order.tensor_split(steps):
+            for rows in even_batches(order, steps, share):
                 inputs = self.backbone.prepare(augment(data.images[rows], train.augment, stream))
                 yield Batch(inputs, data.labels[rows], log_prior, shard, rows)
 

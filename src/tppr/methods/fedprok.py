@@ -18,7 +18,7 @@ from torch import Tensor
 from tppr.devices import upload
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Common, Method, Shard, Task
-from tppr.federation.training import Optimizer, trainable
+from tppr.federation.training import Optimizer, even_batches, trainable
 from tppr.methods.finetune import (
     AS_PUBLISHED,
     FinetuneBriefing,
@@ -172,11 +172,12 @@ class FedProKSite(FinetuneSite):
         stream = torch_stream(self.seed, "train", self.task.index, round_index, shard.site)
         weights, losses = trainable(request.weights), []
         (optimizer,) = self.fresh_optimizers(weights, round_index)
-        for _ in range(self.settings.train.epochs):
+        for share in self.settings.train.pass_shares:
             features, labels = self._with_known_classes(shard, stream)
             embedded, log_prior = self.network.embed(features), self.log_prior(labels)
             order = upload(torch.randperm(len(labels), generator=stream), labels.device)
-            for rows in order.tensor_split(math.ceil(len(order) / self.settings.train.batch)):
+            steps = math.ceil(len(order) / self.settings.train.batch)
+            for rows in even_batches(order, steps, share):
                 logits = self.network.logits(embedded[rows], weights[HEAD])
                 loss = F.cross_entropy(logits + log_prior, labels[rows])
                 optimizer.zero_grad()

@@ -22,6 +22,7 @@ from tppr.reporting.drawing import Drawing, save, styled
 from tppr.reporting.run_figures import run_figures
 from tppr.reporting.sheets import count, sheets
 from tppr.storage.results import Results
+from tppr.storage.run_folder import PAGE
 from tppr.text import printable, storable
 
 _LISTED = 10
@@ -144,7 +145,7 @@ def _facts(settings: Flat, results: list[Results]) -> list[str]:
 
 
 def _link(run: Run, home: Path) -> str | None:
-    page = (run.folder / "report.html").resolve()
+    page = (run.folder / PAGE).resolve()
     if not page.exists() or page.anchor != home.resolve().anchor:
         return None
     return quote(os.fsencode(Path(os.path.relpath(page, home.resolve())).as_posix()))

@@ -26,13 +26,17 @@ def identity(config: Config[RunSettings]) -> str:
     return json.dumps({key: settings[key] for key in sorted(settings.keys() - FREE_TO_CHANGE)})
 
 
+PAGE = "report.html"
+"""The report's name, in a run's folder and in any other."""
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / "config.toml"
         self.model = path / "model"
         self.checkpoint = Checkpoint(path / "checkpoint")
-        self.page = path / "report.html"
+        self.page = path / PAGE
         self._results_file = path / "results.json"
 
     @property

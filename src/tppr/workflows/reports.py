@@ -13,7 +13,7 @@ from tppr.reporting.comparison import Comparison, Run
 from tppr.reporting.sheets import WRITERS
 from tppr.storage.comparison_folder import ComparisonFolder, Plan
 from tppr.storage.files import StrPath, as_paths, write_atomically
-from tppr.storage.run_folder import RunFolder
+from tppr.storage.run_folder import PAGE, RunFolder
 from tppr.text import storable
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_PAGE = "report.html"
 _FORMATS = ("svg", "pdf")
 _SIGNATURE = b'<meta name="generator" content="tppr">'
 
@@ -42,7 +41,7 @@ def report(sources: StrPath | Sequence[StrPath], *, out: StrPath | None = None) 
                 _check_free(path)
         if len(paths) > 1:
             logger.info("Each gets its own report. Give --out to compare them in one.")
-        return [_write(own, path / _PAGE) for own, path in zip(subjects, paths, strict=True)]
+        return [_write(own, path / PAGE) for own, path in zip(subjects, paths, strict=True)]
 
     subject, out = subjects[0], Path(out)
     if len(subjects) > 1:
@@ -54,7 +53,7 @@ def report(sources: StrPath | Sequence[StrPath], *, out: StrPath | None = None) 
         _check_free(out)
     elif [out.resolve()] != [path.resolve() for path in paths]:
         raise TpprError(f"'{out}' has a report of its own. Choose another --out.")
-    return [_write(subject, out / _PAGE)]
+    return [_write(subject, out / PAGE)]
 
 
 def add_page(folder: RunFolder) -> None:
@@ -65,8 +64,8 @@ def add_page(folder: RunFolder) -> None:
 
 def add_comparison_page(comparison: Comparison, folder: Path) -> None:
     with _at_worst_a_warning(folder):
-        (folder / _PAGE).unlink(missing_ok=True)  # an old page would contradict the new tables
-        _save(_page(comparison, folder, _FORMATS), folder / _PAGE)
+        (folder / PAGE).unlink(missing_ok=True)  # an old page would contradict the new tables
+        _save(_page(comparison, folder, _FORMATS), folder / PAGE)
 
 
 def write_tables(comparison: Comparison, folder: Path) -> None:
@@ -103,9 +102,9 @@ def _is_stored_work(path: Path) -> bool:
 
 def _check_free(folder: Path) -> None:
     """In any other folder, a file with one of our names may be the user's own."""
-    page = folder / _PAGE
+    page = folder / PAGE
     if not (page.is_file() and _SIGNATURE in page.read_bytes()):
-        for name in (_PAGE, "figures", *WRITERS):
+        for name in (PAGE, "figures", *WRITERS):
             if (folder / name).exists():
                 raise TpprError(f"'{folder / name}' is in the way. Choose another --out.")
 

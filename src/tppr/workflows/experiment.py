@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tppr.config import Config, Flat, RunSettings, flatten, read_file, read_preset, resolve
-from tppr.data.dataset import load_dataset, select
+from tppr.data.dataset import Dataset, load_dataset, select
 from tppr.data.sources import open_source
 from tppr.data.splits import task_sizes
 from tppr.progress import Listener
@@ -45,13 +45,7 @@ def run(
             add_page(folder)
         return results
 
-    general = resolved.general
-    with open_source(general.data) as catalogue:
-        chosen = select(catalogue, general, general.seed)
-        task_sizes(len(chosen.class_names), general.tasks)  # fails before the slow steps do
-        federation = Federation(resolved)
-        announce_time(federation, chosen)
-        dataset = load_dataset(chosen, general.image_size, progress)
+    federation, dataset = _prepare(resolved, progress)
     simulation = Simulation(federation, dataset, folder, started)
     with exclusive(folder.path):
         folder.check_fits(resolved)  # again: another process may have taken it meanwhile
@@ -59,6 +53,17 @@ def run(
         results = simulation.finish(progress)
         add_page(folder)
     return results
+
+
+def _prepare(config: Config[RunSettings], progress: Listener | None) -> tuple[Federation, Dataset]:
+    """The source's listing, which grows with its images, is freed before the training."""
+    general = config.general
+    with open_source(general.data) as catalogue:
+        chosen = select(catalogue, general, general.seed)
+        task_sizes(len(chosen.class_names), general.tasks)  # fails before the slow steps do
+        federation = Federation(config)
+        announce_time(federation, chosen)
+        return federation, load_dataset(chosen, general.image_size, progress)
 
 
 def _resolve(

@@ -6,7 +6,9 @@ from collections import Counter
 
 import torch
 
+from tppr.config import flatten
 from tppr.data.catalogue import Catalogue
+from tppr.federation.roles import Task
 from tppr.models.backbone import BODY, Backbone
 from tppr.models.networks import network_on
 from tppr.models.prompted import ModelSettings
@@ -27,7 +29,7 @@ def announce_time(federation: Federation, catalogue: Catalogue) -> None:
     train, test = (Counter(e.label for e in split) for split in (catalogue.train, catalogue.test))
     passes = sum(
         server.cost(task, sum(train[label] for label in order[task.known : task.classes]))
-        + sum(test[label] for label in order[: task.classes])
+        + sum(test[label] for label in order[first_scored_anew(federation, task) : task.classes])
         for task in tasks
     )
     if passes < _TRIALS_WORTH_A_FORECAST * 2 * backbone.images_per_pass:
@@ -38,6 +40,16 @@ def announce_time(federation: Federation, catalogue: Catalogue) -> None:
         "Expected time for the whole run on this %s: about %s.",
         *("processor" if backbone.device.type == "cpu" else "GPU", roughly(seconds)),
     )
+
+
+def first_scored_anew(federation: Federation, task: Task) -> int:
+    """The first class whose test images pass through the backbone after `task`.
+
+    Where nothing trains, the known classes' features come from the cache.
+    """
+    untrained, settings = federation.method.without_training, flatten(federation.config.as_table())
+    cached = settings["cache"] and untrained is not None and untrained.items() <= settings.items()
+    return task.known if cached else 0
 
 
 def roughly(seconds: float) -> str:

@@ -63,9 +63,10 @@ class Scenario:
         rows = self._test.labels.argsort(stable=True)[: int((self._test.labels < task.known).sum())]
         return self._test[evenly(rows, most)]
 
-    def sizes(self, task: Task) -> tuple[int, int]:
-        """The task's training images, and the test images that are scored after it."""
-        return len(_rows_of(self._train, task)), int((self._test.labels < task.classes).sum())
+    def sizes(self, task: Task, first_scored: int) -> tuple[int, int]:
+        """The task's training images, and the test images from `first_scored` to its last class."""
+        scored = (self._test.labels >= first_scored) & (self._test.labels < task.classes)
+        return len(_rows_of(self._train, task)), int(scored.sum())
 
 
 def evenly(rows: torch.Tensor, most: int) -> torch.Tensor:

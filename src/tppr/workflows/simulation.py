@@ -25,6 +25,7 @@ from tppr.storage.model_folder import History, Preprocessing, TaskCard, save_mod
 from tppr.storage.results import Results, TaskResult
 from tppr.storage.run_folder import RunFolder
 from tppr.workflows.assembly import Federation
+from tppr.workflows.forecast import first_scored_anew
 from tppr.workflows.scenario import Scenario, evenly
 
 logger = logging.getLogger(__name__)
@@ -101,7 +102,7 @@ class Simulation:
         return self._folder.checkpoint.position(self._server)
 
     def _cost(self, task: Task) -> float:
-        train, test = self._scenario.sizes(task)
+        train, test = self._scenario.sizes(task, first_scored_anew(self._federation, task))
         return self._server.cost(task, train) + test
 
     def _learn(self, task: Task, start: Position, meter: Meter) -> Position:

@@ -1,6 +1,6 @@
 """Time a TPPR round in a later task beside the literal round, and beside a large matrix product.
 
-python benchmarks/speed.py [--json] [--preset NAME] [--backbone NAME] [--image-size N] [--device NAME]
+python benchmarks/speed.py [--json] [--preset NAME] [--image-size N] [--device NAME] ...
 """
 
 import argparse

@@ -47,16 +47,16 @@ def test_an_interrupted_pass_keeps_its_work():
     assert sum(computed[2:]) == len(IMAGES) - computed[0]
 
 
-@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("untrained", [{"method": "frozen"}, {"method": "moments", "rounds": 0}])
-def test_progress_follows_the_passes_made(tiny_settings, tmp_path, passes, untrained, cache):
+def test_progress_follows_the_passes_made(tiny_settings, tmp_path, passes, untrained, caching):
     marks = []
 
     def listen(status):
         if status.activity.endswith("done"):
             marks.append((status.fraction, sum(passes)))
 
-    settings = tiny_settings | untrained | {"cache": cache}
+    settings = tiny_settings | untrained | {"cache": caching}
     tppr.run(out=tmp_path / "run", settings=settings, progress=listen)
     fractions, made = zip(*marks, strict=True)
     assert len(marks) > 1

@@ -19,6 +19,11 @@ def _in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(released, tmp_path / "released"))
 
 
+def drop_keys(run, pattern):
+    config = run / "config.toml"
+    config.write_text(re.sub(f"({pattern}) =.*", "", config.read_text()))
+
+
 @pytest.mark.parametrize("method", ["moments", "tppr"])
 def test_a_model_still_predicts_restores_and_learns(method):
     stored = json.loads(Path(f"{method}.json").read_text())
@@ -33,17 +38,31 @@ def test_a_model_still_predicts_restores_and_learns(method):
 
 def test_stored_moments_go_on_as_they_began(tiny_settings):
     earlier = {"moments.probes": 0, "moments.server_step": 0, "train.correct_skew": True}
-    earlier |= {"train.min_steps": 1, "train.adam_momentum": 0.9}
+    earlier |= {"train.min_steps": 1, "train.adam_momentum": 0.9, "moments.few_classes": 1}
     tppr.learn("moments", write_classes(Path("site"), {"black": 6}))
     assert flatten(read_card(Path("moments")).settings).items() >= earlier.items()
 
     settings = {k: v for k, v in tiny_settings.items() if k not in earlier} | {"method": "moments"}
     finished = tppr.run(out="old", settings=settings | earlier)
-    config = Path("old/config.toml")
-    config.write_text(
-        re.sub(r"(probes|server_step|min_steps|adam_momentum) =.*", "", config.read_text())
-    )
+    drop_keys(Path("old"), "probes|server_step|min_steps|adam_momentum|few_classes")
     assert tppr.run(out="old", settings=settings) == finished
+
+
+def test_a_stored_comparison_grows_under_the_defaults_that_it_began_with(tiny_settings):
+    Path("grid.toml").write_text('method = "moments"')
+    stored = tppr.compare(
+        "grid.toml", out="old", settings=tiny_settings | {"moments.few_classes": 1}
+    )
+    (run,) = stored.runs
+    drop_keys(run.folder, "few_classes")
+    seeds = {"seed": [run.settings["seed"], 7]}
+    for _ in range(2):
+        kept, added = tppr.compare("grid.toml", out="old", settings=tiny_settings | seeds).runs
+        assert kept.results == run.results
+        assert (added.settings["moments.few_classes"], added.settings["moments.probes"]) == (
+            1,
+            run.settings["moments.probes"],
+        )
 
 
 def test_a_run_still_opens_and_resumes():

@@ -12,7 +12,7 @@ from tppr import TpprError
 from tppr.data.procedural import dead_leaves
 from tppr.models.classifier import directions
 from tppr.models.statistics import Sums, carry, discriminant
-from tppr.synthesis.probes import make_probes
+from tppr.synthesis.probes import make_probes, probe_count
 
 seeds = st.integers(0, 999)
 
@@ -86,13 +86,21 @@ def test_moments_trains_its_prompts_in_every_task_and_counts_each_image_once(
         assert closed.state.sums.counts.tolist() == [12] * 2 * (index + 1)
 
 
-@pytest.mark.parametrize("clients", [1, 12])
-def test_the_server_s_step_does_not_depend_on_the_number_of_sites(backbone, tiny_settings, clients):
-    federation = Federation(backbone, tiny_settings, method="moments", clients=clients, tasks=2)
-    for seen, (_, summed, stepped, *_) in zip((36, 72), federation.learn(), strict=True):
+@pytest.mark.parametrize(("clients", "few", "later"), [(1, 2, 1), (12, 2, 1), (1, 12, 0.5)])
+def test_the_server_s_step_depends_on_the_classes_and_not_on_the_sites(
+    backbone, tiny_settings, clients, few, later
+):
+    settings = tiny_settings | {"moments.few_classes": few}
+    federation = Federation(backbone, settings, method="moments", clients=clients, tasks=2)
+    lengths = [0.006 * (36 / 236) ** 0.5, later * 0.006 * (36 / 272) ** 0.5]
+    for expected, (_, summed, stepped, *_) in zip(lengths, federation.learn(), strict=True):
         step = stepped.state.weights["prompts"] - summed.state.weights["prompts"]
-        expected = 0.006 * (36 / (seen + 200)) ** 0.5
         assert step.square().mean().sqrt().item() == pytest.approx(expected, rel=1e-3)
+
+
+def test_few_known_classes_get_more_probes_each():
+    counts = [probe_count(classes, most=256, few=8) for classes in (0, 2, 3, 8, 9, 40, 300)]
+    assert counts == [0, 64, 63, 64, 72, 240, 256]
 
 
 @pytest.mark.parametrize(("classes", "most", "count"), [(2, 256, 16), (40, 256, 240), (9, 4, 4)])
@@ -103,7 +111,7 @@ def test_probes_come_nearer_to_their_classes_than_any_procedural_image(classes, 
         return F.normalize((images.flatten(1) - 0.5) @ projection)
 
     targets = F.normalize(torch.randn(classes, 64, generator=stream(1)))
-    probes = make_probes(embed, targets, most, 50, stream(2))
+    probes = make_probes(embed, targets, probe_count(classes, most), 50, stream(2))
     nearness, nearest = (embed(probes) @ targets.T).max(1)
     assert len(probes) == count
     assert len(nearest.unique()) == min(classes, most)

@@ -168,10 +168,13 @@ def _merge(
 def defaults_behind(stored: Flat) -> Flat:
     """A first layer under which stored work goes on as it began, whatever today's defaults."""
     method = all_methods().get(str(stored.get("method")))
-    earlier = method.earlier_defaults if method else {}
-    if earlier.keys() <= stored.keys():
-        return {}
-    return {f"{_PER_METHOD}{stored['method']}.{key}": value for key, value in earlier.items()}
+    changes = method.earlier_defaults if method else ()
+    return {
+        f"{_PER_METHOD}{stored['method']}.{key}": value
+        for earlier in ([changes] if isinstance(changes, Mapping) else changes)
+        if not earlier.keys() <= stored.keys()
+        for key, value in earlier.items()
+    }
 
 
 def keys_of(section: type[Section], prefix: str = "") -> Iterator[str]:

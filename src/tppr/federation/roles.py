@@ -155,7 +155,10 @@ class Method:
     """The defaults that differ on a ResNet. None if the method needs a pretrained ViT."""
     fixed: tuple[str, ...] = ()
     """Settings that shape the stored state, so that `learn` cannot change them later."""
-    earlier_defaults: Mapping[str, object] = field(default_factory=dict)
-    """These are the defaults for a run or a model that was stored without one of their keys."""
+    earlier_defaults: Mapping[str, object] | Sequence[Mapping[str, object]] = field(
+        default_factory=dict
+    )
+    """These are the defaults for a run or a model that was stored without one of their keys.
+    Give one table for each release that changed any."""
     protocol: Mapping[str, object] = field(default_factory=dict)
     """Settings of `run` that the method overrules. One that has any is for experiments only."""

@@ -28,7 +28,7 @@ _ABSENT_COUNT = 0.01
 
 
 class TrainSettings(Section):
-    epochs: float = Field(default=1, gt=0)
+    epochs: float = Field(default=1.0, gt=0)
     """Passes over a site's images in a round. A fraction takes a new random share each time."""
     batch: int = Field(default=16, ge=1, le=4096)
     """Most real images in a step."""

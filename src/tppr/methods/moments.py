@@ -48,6 +48,9 @@ class MomentsOptions(Section):
     """Holds the drift map to the identity, as if this many more images had not moved."""
     probes: int = Field(default=256, ge=0, le=65536)
     """Most images that the server makes in a later task, to see how the known classes drifted."""
+    few_classes: int = Field(default=8, ge=1)
+    """Fewer classes than this show little of how features drift. A later task of fewer takes a
+    shorter step, by the root of their share, and fewer known classes get more probes each."""
     server_step: float = Field(default=0.006, ge=0)
     """Root mean square of the server's largest step on the prompts. It sets their pace in place of
     `train.prompt_lr`; 0 takes the sites' mean as it is."""
@@ -179,7 +182,7 @@ class MomentsServer(Server):
         rounds = self.settings.rounds
         if not rounds:
             return images
-        count = probes.probe_count(task.known, self.settings.moments.probes)
+        count = self._probe_count(task)
         probing = count and probes.CANDIDATES + count * (2 + 2 * probes.STEPS)
         return images * (2 + 2 * rounds * self.settings.train.epochs) + probing
 
@@ -197,7 +200,9 @@ class MomentsServer(Server):
         share = state.before.images / (state.before.images + state.sums.images + _PRIOR_IMAGES)
         length = settings.moments.server_step * math.sqrt(share * prompts.numel())
         length *= 1 - (1 - _LAST_STEP_SHARE) * (round_index - 1) / settings.rounds
-        length *= settings.train.later_prompt_scale if task.index else 1
+        if task.index:
+            length *= settings.train.later_prompt_scale
+            length *= math.sqrt(min(1, len(task.current) / settings.moments.few_classes))
         direction = F.normalize((mean[PROMPTS] - prompts).flatten(), dim=0).view_as(prompts)
         velocity = _SERVER_MOMENTUM * state.velocity + length * direction
         return replace(state, weights=mean | {PROMPTS: prompts + velocity}, velocity=velocity)
@@ -216,6 +221,10 @@ class MomentsServer(Server):
             cross = cross + old.T @ new
         return carry(state.sums, before, after, cross, self.settings.moments.drift_ridge)
 
+    def _probe_count(self, task: Task) -> int:
+        options = self.settings.moments
+        return probes.probe_count(task.known, options.probes, options.few_classes)
+
     def _probes(self, state: MomentsState, task: Task) -> Tensor:
         backbone, view = self.backbone, self._head_view(state.sums)
         return probes.make_probes(
@@ -223,7 +232,7 @@ class MomentsServer(Server):
                 directions(backbone(backbone.prepare(images), state.prompts))
             ),
             view.class_rows,
-            self.settings.moments.probes,
+            self._probe_count(task),
             backbone.images_per_pass,
             torch_stream(self.seed, "probes", task.index),
         )
@@ -292,13 +301,16 @@ class MomentsSite(TrainingSite):
         return directions(self.backbone.features(shard.data.images, prompts))
 
 
-_EARLIER_DEFAULTS = {
-    "moments.probes": 0,
-    "moments.server_step": 0.0,
-    "train.min_steps": 1,
-    "train.adam_momentum": 0.9,
-    "train.correct_skew": True,
-}
+_EARLIER_DEFAULTS: list[dict[str, object]] = [
+    {
+        "moments.probes": 0,
+        "moments.server_step": 0.0,
+        "train.min_steps": 1,
+        "train.adam_momentum": 0.9,
+        "train.correct_skew": True,
+    },
+    {"moments.few_classes": 1},
+]
 
 METHOD = Method(
     MomentsSettings,

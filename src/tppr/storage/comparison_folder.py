@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from tppr.config import Config, RunSettings
+from tppr.config import Config, Flat, RunSettings
 from tppr.errors import TpprError, name_some
 from tppr.storage.documents import Document
 from tppr.storage.files import holds_anything, write_atomically
@@ -52,6 +52,14 @@ class ComparisonFolder:
                 f"'{self.path}' is not empty and holds no comparison. Choose another --out."
             )
 
+    def defaults(self) -> Flat:
+        """Those that its runs began under. Runs that are added later share them."""
+        defaults: Flat = {}
+        for folder in self._stored_runs():
+            with suppress(TpprError):
+                defaults |= folder.defaults()
+        return defaults
+
     def read_plan(self) -> Plan:
         return Plan.from_json(self.plan_file.read_bytes(), self.plan_file)
 
@@ -64,8 +72,7 @@ class ComparisonFolder:
         Runs are found again by their settings, so a grid may grow and its rows be renamed.
         """
         homes: dict[str, str] = {}
-        folders = map(RunFolder, sorted(self._runs.glob("*/")))
-        for folder in sorted(folders, key=lambda folder: not folder.finished):
+        for folder in sorted(self._stored_runs(), key=lambda folder: not folder.finished):
             with suppress(TpprError):  # a folder that cannot be read is left as it is
                 homes.setdefault(identity(folder.read_config()), folder.path.name)
         keys = [identity(config) for _, config in runs]
@@ -75,6 +82,9 @@ class ComparisonFolder:
                 homes[key] = self._new_name(label, config, claimed)
                 claimed.add(homes[key])
         return [homes[key] for key in keys]
+
+    def _stored_runs(self) -> list[RunFolder]:
+        return list(map(RunFolder, sorted(self._runs.glob("*/"))))
 
     def _new_name(self, label: str, config: Config[RunSettings], claimed: set[str]) -> str:
         words = re.findall(r"[^\W_]+(?:\.\d+)?", label.lower()) or [config.general.method]

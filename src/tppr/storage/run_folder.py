@@ -16,6 +16,8 @@ from tppr.storage.checkpoint import Checkpoint
 from tppr.storage.files import holds_anything, tensor_bytes, write_atomically
 from tppr.storage.results import Results
 
+PAGE = "report.html"
+"""The report's name, in a run's folder and in any other."""
 # These change the result by rounding at most, so a run may go on with other values.
 FREE_TO_CHANGE = {"device", "cache"}
 
@@ -24,10 +26,6 @@ def identity(config: Config[RunSettings]) -> str:
     """Equal for settings that may share a run folder."""
     settings = flatten(config.as_table())
     return json.dumps({key: settings[key] for key in sorted(settings.keys() - FREE_TO_CHANGE)})
-
-
-PAGE = "report.html"
-"""The report's name, in a run's folder and in any other."""
 
 
 class RunFolder:

@@ -14,25 +14,28 @@ from tppr.data.transforms import resize
 
 CANDIDATES = 256
 STEPS = 8
-_MOST_PER_CLASS = 8
+_PER_CLASS = 8
 # A coarse change learns faster than one by pixels, which keeps a probe smooth, as photos are.
 _COARSE_SIDE, _COARSE_LR, _FINE_LR = 8, 0.04, 0.01
 
 
-def probe_count(classes: int, most: int) -> int:
-    """Equally many of each class, if there are enough for that."""
-    return classes * min(most // max(classes, 1), _MOST_PER_CLASS) or min(classes, most)
+def probe_count(classes: int, most: int, few: int = 1) -> int:
+    """Equally many of each class, if there are enough for that.
+
+    Fewer classes than `few` share the probes that so many would have had.
+    """
+    wanted = min(most, _PER_CLASS * max(classes, few), CANDIDATES * classes)
+    return classes * (wanted // max(classes, 1)) or min(classes, most)
 
 
 def make_probes(
     embed: Callable[[Tensor], Tensor],
     targets: Tensor,
-    most: int,
+    count: int,
     images_per_pass: int,
     stream: torch.Generator,
 ) -> Tensor:
-    """Images in [0, 1] that `embed` maps close to the unit vectors `targets`."""
-    count = probe_count(len(targets), most)
+    """Images in [0, 1] that `embed` maps near the unit vectors `targets`; see `probe_count`."""
     targets = targets[torch.randperm(len(targets), generator=stream)[:count]]
     candidates = dead_leaves(CANDIDATES, stream).to(targets.device)
     with torch.no_grad():

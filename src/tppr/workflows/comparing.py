@@ -46,8 +46,9 @@ def compare(
     if jobs < 1:
         raise TpprError(f"jobs must be at least 1; got {jobs}.")
     read = read_grid(os.fspath(grid))
-    cells = read.cells(flatten(settings or {}), [only] if isinstance(only, str) else only)
     folder = ComparisonFolder(Path(out))
+    only = [only] if isinstance(only, str) else only
+    cells = read.cells(flatten(settings or {}), only, folder.defaults())
     folder.check_fits()
     plan = Plan(title=read.title, entries=_entries(cells, folder))
 

@@ -41,7 +41,9 @@ class Grid:
     shared: Flat = field(default_factory=dict)
     variants: dict[str, Flat] = field(default_factory=dict)
 
-    def cells(self, flags: Flat, only: Sequence[str] = ()) -> list[Cell]:
+    def cells(
+        self, flags: Flat, only: Sequence[str] = (), defaults: Flat | None = None
+    ) -> list[Cell]:
         """`flags` override the shared settings. A variant keeps its own: they are what it names."""
         flags = _singular(flags)
         layers = {
@@ -54,7 +56,8 @@ class Grid:
         )
         if count > MAX_RUNS:
             raise TpprError(f"The grid has over {MAX_RUNS} runs, which is the limit. Split it up.")
-        cells = _chosen([cell for item in layers.items() for cell in _expand(*item)], only)
+        expanded = (_expand(name, own, defaults or {}) for name, own in layers.items())
+        cells = _chosen(list(itertools.chain(*expanded)), only)
         used = {key for cell in cells for key in flatten(cell.config.as_table())}
         for key in flags:
             if keeping := [name for name, own in self.variants.items() if key in own]:
@@ -131,12 +134,12 @@ def _sets(key: str, setting: str) -> bool:
     return key == setting or key.endswith(f".{setting}")
 
 
-def _expand(variant: str, layers: list[Flat]) -> Iterator[Cell]:
+def _expand(variant: str, layers: list[Flat], defaults: Flat) -> Iterator[Cell]:
     axes = {key: _choices(key, value) for layer in layers for key, value in layer.items()}
     # A setting that a method lacks or fixes, or a value listed twice, must not multiply its runs.
     by_method: defaultdict[str, dict[str, Config[RunSettings]]] = defaultdict(dict)
     for values in itertools.product(*axes.values()):
-        config = _resolve(variant, layers, dict(zip(axes, values, strict=True)))
+        config = _resolve(variant, layers, dict(zip(axes, values, strict=True)), defaults)
         settings = unfixed(flatten(config.as_table()))
         by_method[config.general.method].setdefault(repr(settings), config)
     listed = [key for key, choices in axes.items() if len(choices) > 1]
@@ -147,11 +150,12 @@ def _expand(variant: str, layers: list[Flat]) -> Iterator[Cell]:
             yield Cell(name, config, [own for key in listed for own in settings if _sets(key, own)])
 
 
-def _resolve(variant: str, layers: list[Flat], chosen: Flat) -> Config[RunSettings]:
+def _resolve(variant: str, layers: list[Flat], chosen: Flat, defaults: Flat) -> Config[RunSettings]:
     preset = chosen.pop("preset", None)
     picked = [{key: chosen[key] for key in layer if key in chosen} for layer in layers]
     try:
-        return resolve(RunSettings, read_preset(str(preset)) if preset else {}, *picked, flags={})
+        recipe = read_preset(str(preset)) if preset else {}
+        return resolve(RunSettings, defaults, recipe, *picked, flags={})
     except TpprError as error:
         if not variant:
             raise

@@ -48,6 +48,7 @@ _DEFAULTS = {
     # A lesson of a few classes says little about how the others drift, so later ones move gently.
     "per_method.moments.moments.drift_weight": 1.0,
     "per_method.moments.train.later_prompt_scale": 0.3,
+    "per_method.moments.moments.few_classes": 1,  # the two above already allow for that
 }
 # What the stored tensors were made under.
 _FIXED_AT_CREATION = (

@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 
 import pytest
 
@@ -6,6 +7,7 @@ import tppr
 from tppr.config import RunSettings, read_preset, resolve
 from tppr.federation.training import TrainSettings
 from tppr.methods import all_methods
+from tppr.storage.run_folder import identity
 from tppr.workflows import experiment
 from tppr.workflows.forecast import roughly
 
@@ -71,3 +73,14 @@ def test_rough_times():
     assert [roughly(seconds) for seconds in (47.2, 754, 9000, 1e9)] == [
         *("47 seconds", "13 minutes", "2.5 hours", "12,000 days")
     ]
+
+
+@pytest.mark.parametrize("given", [2, 2.0, "2"])
+def test_whole_epochs_can_be_counted_with(given):
+    assert list(range(TrainSettings(epochs=given).epochs)) == [0, 1]
+
+
+def test_a_whole_number_names_the_same_run_as_its_float():
+    config = resolve(RunSettings, read_preset("small"), flags={"beta": 1})
+    unchecked = replace(config, general=config.general.model_copy(update={"beta": 1}))
+    assert identity(unchecked) == identity(config)

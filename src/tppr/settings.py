@@ -3,6 +3,10 @@
 from pydantic import BaseModel, ConfigDict
 
 
+def whole_as_int(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class Section(BaseModel):
     """Frozen, checked on creation, and closed to unknown keys."""
 

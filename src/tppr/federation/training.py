@@ -5,10 +5,10 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from torch import Tensor
 
 from tppr.data.transforms import Augmentation, augment
@@ -19,7 +19,7 @@ from tppr.models.backbone import BODY, RUNNING
 from tppr.models.prompted import HEAD
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
-from tppr.settings import Section
+from tppr.settings import Section, whole_as_int
 
 Optimizer = Literal["adam", "sgd"]
 
@@ -28,7 +28,8 @@ _ABSENT_COUNT = 0.01
 
 
 class TrainSettings(Section):
-    epochs: float = Field(default=1.0, gt=0)
+    # Other packages' methods may count with a whole number of epochs.
+    epochs: Annotated[float, Field(gt=0), AfterValidator(whole_as_int)] = 1
     """Passes over a site's images in a round. A fraction takes a new random share each time."""
     batch: int = Field(default=16, ge=1, le=4096)
     """Most real images in a step."""
@@ -59,10 +60,9 @@ class TrainSettings(Section):
     """Weigh sites by their number of images. LANDER's code weighs them equally."""
     augment: Augmentation = Augmentation()
 
-    @property
-    def pass_shares(self) -> list[float]:
+    def pass_shares(self) -> Iterator[float]:
         """How much of each pass a round makes: 2.5 epochs are 1, 1 and 0.5."""
-        return [min(1, self.epochs - done) for done in range(math.ceil(self.epochs))]
+        return (min(1, self.epochs - done) for done in range(math.ceil(self.epochs)))
 
     def rate_share(self, round_index: int, rounds: int) -> float:
         done = round_index / rounds
@@ -169,7 +169,7 @@ class TrainingSite(Site):
         data, device = shard.data, self.backbone.device
         log_prior = self.log_prior(data.labels)
         steps = max(math.ceil(len(data) / train.batch), min(train.min_steps, len(data)))
-        for share in train.pass_shares:
+        for share in train.pass_shares():
             order = upload(torch.randperm(len(data), generator=stream), device)
             for rows in even_batches(order, steps, share):
                 inputs = self.backbone.prepare(augment(data.images[rows], train.augment, stream))

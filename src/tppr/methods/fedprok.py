@@ -172,7 +172,7 @@ class FedProKSite(FinetuneSite):
         stream = torch_stream(self.seed, "train", self.task.index, round_index, shard.site)
         weights, losses = trainable(request.weights), []
         (optimizer,) = self.fresh_optimizers(weights, round_index)
-        for share in self.settings.train.pass_shares:
+        for share in self.settings.train.pass_shares():
             features, labels = self._with_known_classes(shard, stream)
             embedded, log_prior = self.network.embed(features), self.log_prior(labels)
             order = upload(torch.randperm(len(labels), generator=stream), labels.device)

@@ -12,6 +12,7 @@ from torch import Tensor
 from tppr.config import Config, Flat, RunSettings, defaults_behind, flatten, read_file, resolve
 from tppr.data.images import ImageSet
 from tppr.errors import TpprError, first_line, name_some
+from tppr.settings import whole_as_int
 from tppr.storage.checkpoint import Checkpoint
 from tppr.storage.files import holds_anything, tensor_bytes, write_atomically
 from tppr.storage.results import Results
@@ -23,9 +24,10 @@ FREE_TO_CHANGE = {"device", "cache"}
 
 
 def identity(config: Config[RunSettings]) -> str:
-    """Equal for settings that may share a run folder."""
+    """Equal for settings that may share a run folder. A default of 1 may be read back as 1.0."""
     settings = flatten(config.as_table())
-    return json.dumps({key: settings[key] for key in sorted(settings.keys() - FREE_TO_CHANGE)})
+    keys = sorted(settings.keys() - FREE_TO_CHANGE)
+    return json.dumps({key: whole_as_int(settings[key]) for key in keys})
 
 
 class RunFolder:

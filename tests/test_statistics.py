@@ -98,6 +98,28 @@ def test_the_server_s_step_depends_on_the_classes_and_not_on_the_sites(
         assert step.square().mean().sqrt().item() == pytest.approx(expected, rel=1e-3)
 
 
+def test_the_cosine_head_chooses_by_the_whitened_angle():
+    labels = torch.arange(200) % 5
+    means = torch.randn(5, 6, generator=stream()) * torch.arange(1, 6)[:, None]
+    noise = torch.randn(200, 6, generator=stream(1)) @ torch.randn(6, 6, generator=stream(2))
+    sums = Sums.of(means[labels] + noise, labels, classes=6)  # the last class has no image
+    queries = torch.randn(500, 6, generator=stream(3)) * 3
+    whiten = torch.linalg.cholesky(sums.within_scatter().inverse())
+    centre = sums.class_means[:5].mean(0)
+    angles = (queries - centre) @ whiten @ F.normalize((sums.class_means[:5] - centre) @ whiten).T
+    by_angle, by_distance = (
+        F.linear(queries, *discriminant(sums, 1e-9, cosine)).argmax(1) for cosine in (True, False)
+    )
+    assert torch.equal(by_angle, angles.argmax(1))
+    assert not torch.equal(by_angle, by_distance)
+
+
+@pytest.mark.parametrize("labels", [[0], [0, 1]])
+def test_the_cosine_head_is_finite_where_all_means_coincide(labels):
+    sums = Sums.of(torch.ones(len(labels), 4) / 2, torch.tensor(labels), len(labels))
+    assert all(part.isfinite().all() for part in discriminant(sums, 4, cosine=True))
+
+
 def test_few_known_classes_get_more_probes_each():
     counts = [probe_count(classes, most=256, few=8) for classes in (0, 2, 3, 8, 9, 40, 300)]
     assert counts == [0, 64, 63, 64, 72, 240, 256]

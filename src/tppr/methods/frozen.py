@@ -27,6 +27,8 @@ _LIFTED_AT_ONCE = 4096
 class StatisticsOptions(Section):
     shrinkage: float = Field(default=1.0, gt=0)
     """Pull of the covariance towards a sphere, in images for each feature dimension."""
+    cosine: bool = False
+    """Choose a class by the angle to its whitened mean, not by the distance. For many classes."""
 
 
 class FrozenOptions(Section):
@@ -52,7 +54,8 @@ def random_lift(settings: FrozenSettings, backbone: PromptedViT, seed: int) -> T
 
 
 def solve_head(sums: Sums, options: StatisticsOptions, prompts: Tensor, lift: Tensor) -> Classifier:
-    weight, bias = discriminant(sums, options.shrinkage * sums.class_sums.shape[1])
+    prior_images = options.shrinkage * sums.class_sums.shape[1]
+    weight, bias = discriminant(sums, prior_images, options.cosine)
     return Classifier(prompts, torch.zeros(0), lift, weight, bias).to(prompts.device)
 
 

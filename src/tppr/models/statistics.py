@@ -17,6 +17,7 @@ from tppr.records import Record
 # finite when no class has two distinct images.
 _PRIOR_VARIANCE = 0.3
 _NEVER = -1e9
+_TINY = 1e-12
 
 
 @dataclass(frozen=True)
@@ -92,11 +93,12 @@ def unpack(triangle: Tensor) -> Tensor:
     return upper + upper.triu(1).T
 
 
-def discriminant(sums: Sums, prior_images: float) -> tuple[Tensor, Tensor]:
+def discriminant(sums: Sums, prior_images: float, cosine: bool = False) -> tuple[Tensor, Tensor]:
     """Weight (N, D) and bias (N,) of a Gaussian classifier with one shared covariance.
 
     The covariance is shrunk towards a sphere as if `prior_images` more images had been round, so
     the shrinkage fades as images accumulate. Classes weigh equally, whatever their counts.
+    With `cosine`, all class means are first moved to one whitened distance from their centre.
     """
     scatter, present = sums.within_scatter(), sums.counts > 0
     width, freedom = len(scatter), sums.images - int(present.sum())
@@ -106,6 +108,10 @@ def discriminant(sums: Sums, prior_images: float) -> tuple[Tensor, Tensor]:
     centre = sums.class_means[present].mean(0)
     offsets = sums.class_means - centre
     weight = torch.linalg.solve(covariance, offsets.T).T
+    if cosine:
+        distances = (weight * offsets).sum(1, keepdim=True).clamp(min=_TINY).sqrt()
+        stretch = distances[present].mean() / distances
+        weight, offsets = weight * stretch, offsets * stretch
     bias = -(weight * (centre + offsets / 2)).sum(1)
     return (weight * present[:, None]).float(), torch.where(present, bias, _NEVER).float()
 

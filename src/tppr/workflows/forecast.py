@@ -34,7 +34,7 @@ def announce_time(federation: Federation, catalogue: Catalogue) -> None:
     )
     if passes < _TRIALS_WORTH_A_FORECAST * 2 * backbone.images_per_pass:
         return
-    seconds = passes * _seconds_per_pass(backbone)
+    seconds = passes * _seconds_per_pass(backbone, _trains(federation))
     seconds += sum(server.other_seconds(task, settings.clients) for task in tasks)
     logger.info(
         "Expected time for the whole run on this %s: about %s.",
@@ -47,9 +47,12 @@ def first_scored_anew(federation: Federation, task: Task) -> int:
 
     Where nothing trains, the known classes' features come from the cache.
     """
+    return task.known if federation.config.general.cache and not _trains(federation) else 0
+
+
+def _trains(federation: Federation) -> bool:
     untrained, settings = federation.method.without_training, flatten(federation.config.as_table())
-    cached = settings["cache"] and untrained is not None and untrained.items() <= settings.items()
-    return task.known if cached else 0
+    return untrained is None or not untrained.items() <= settings.items()
 
 
 def roughly(seconds: float) -> str:
@@ -57,15 +60,18 @@ def roughly(seconds: float) -> str:
     return f"{float(f'{seconds / size:.2g}'):,g} {unit}"
 
 
-def _seconds_per_pass(backbone: Backbone) -> float:
-    """In the unit of `Server.cost`. The first trial only warms the device up."""
+def _seconds_per_pass(backbone: Backbone, trains: bool) -> float:
+    """In the unit of `Server.cost`. The first trial only warms the device up.
+
+    A trial with gradients would be the peak of memory in a run that has none.
+    """
     stream = torch_stream("forecast")
     weights = network_on(backbone, ModelSettings()).new_body(stream)
+    body = weights[BODY].requires_grad_(trains)
     images = torch.rand(backbone.images_per_pass, 3, 8, 8, generator=stream)
     for _ in range(2):
         started = time.monotonic()
-        (features,) = backbone.training_features(
-            [[backbone.prepare(images)]], [weights | {BODY: weights[BODY].requires_grad_()}]
-        )
-        torch.autograd.grad(features.square().sum(), weights[BODY])[0].cpu()
-    return (time.monotonic() - started) / (2 * len(images))
+        (features,) = backbone.training_features([[backbone.prepare(images)]], [weights])
+        outcome = torch.autograd.grad(features.square().sum(), body)[0] if trains else features
+        outcome.cpu()
+    return (time.monotonic() - started) / ((1 + trains) * len(images))

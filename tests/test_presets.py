@@ -1,12 +1,12 @@
 import logging
-from dataclasses import replace
 
 import pytest
 
 import tppr
-from tppr.config import RunSettings, read_preset, resolve
+from tppr.config import Config, RunSettings, read_preset, resolve
 from tppr.federation.training import TrainSettings
 from tppr.methods import all_methods
+from tppr.settings import Section
 from tppr.storage.run_folder import identity
 from tppr.workflows import experiment
 from tppr.workflows.forecast import roughly
@@ -81,6 +81,8 @@ def test_whole_epochs_can_be_counted_with(given):
 
 
 def test_a_whole_number_names_the_same_run_as_its_float():
-    config = resolve(RunSettings, read_preset("small"), flags={"beta": 1})
-    unchecked = replace(config, general=config.general.model_copy(update={"beta": 1}))
-    assert identity(unchecked) == identity(config)
+    class Own(Section):
+        rate: float = 1
+
+    general = resolve(RunSettings, read_preset("small"), flags={}).general
+    assert identity(Config(general, Own())) == identity(Config(general, Own(rate=1.0)))

@@ -114,7 +114,7 @@ class FinetuneServer(Server):
         probed = not task.index and not isinstance(self.backbone, ResNet18)
         return probed * self.settings.model.probe_images + 2 * self.trained_images(images)
 
-    def trained_images(self, images: int) -> int:
+    def trained_images(self, images: int) -> float:
         return images * self.settings.train.epochs * self.settings.rounds
 
     def steps(self, images: int) -> float:

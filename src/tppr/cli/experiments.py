@@ -43,6 +43,7 @@ def run(
     """
     from tppr.cli.display import plain_console, showing_progress
     from tppr.reporting.tables import run_summary
+    from tppr.storage.run_folder import PAGE
 
     settings = options.given_settings(
         assignments,
@@ -65,8 +66,8 @@ def run(
     console = plain_console()
     console.print(run_summary(results))
     console.print(f"Results: {out / 'results.json'}\nModel:   {out / 'model'}")
-    if (out / "report.html").exists():
-        console.print(f"Report:  {out / 'report.html'}")
+    if (out / PAGE).exists():
+        console.print(f"Report:  {out / PAGE}")
 
 
 def compare(
@@ -101,6 +102,7 @@ def compare(
     """
     from tppr.cli.display import print_wide, showing_progress
     from tppr.reporting.tables import comparison_summary
+    from tppr.storage.run_folder import PAGE
 
     settings = options.given_settings(
         assignments, preset=preset, data=data, backbone=backbone, seed=seeds, device=device
@@ -120,8 +122,8 @@ def compare(
     if dry_run:
         return
     print_wide(f"Tables: {out / 'table'}.md, .csv and .tex")
-    if (out / "report.html").exists():
-        print_wide(f"Report: {out / 'report.html'}")
+    if (out / PAGE).exists():
+        print_wide(f"Report: {out / PAGE}")
     if failed := comparison.failures:
         lines = "".join(f"\n  {run.folder.name}: {run.error}" for run in failed)
         raise TpprError(f"{len(failed)} of {len(comparison.runs)} runs failed:{lines}")

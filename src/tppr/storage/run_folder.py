@@ -44,7 +44,8 @@ class RunFolder:
         return self._results_file.exists()
 
     def read_config(self) -> Config[RunSettings]:
-        return resolve(RunSettings, self.defaults(), read_file(self.config_file), flags={})
+        stored = read_file(self.config_file)
+        return resolve(RunSettings, defaults_behind(stored), stored, flags={})
 
     def defaults(self) -> Flat:
         return defaults_behind(read_file(self.config_file)) if self.config_file.is_file() else {}

@@ -28,6 +28,10 @@ settings.load_profile("quick")
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where whole runs and lessons train")
+
+
 def save_randomised(model, folder):
     """Fresh models have zero biases and unit gains, which would hide a wrong folding of them."""
     stream = torch.Generator().manual_seed(0)
@@ -137,13 +141,13 @@ def colour_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_settings(tiny_dinov2, tiny_text_encoder, tiny_diffusion, colour_folder):
+def tiny_settings(pytestconfig, tiny_dinov2, tiny_text_encoder, tiny_diffusion, colour_folder):
     """A whole run in about a second."""
     return {
         "data": str(colour_folder),
         "backbone": tiny_dinov2,
         "image_size": 8,
-        "device": "cpu",
+        "device": pytestconfig.getoption("device"),
         "tasks": 3,
         "clients": 3,
         "rounds": 3,

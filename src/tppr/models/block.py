@@ -59,26 +59,28 @@ class PromptedBlock(nn.Module):
 
         With `class_only`, only the class token is carried on: the result is (B, 1, D).
         """
-        normed_BTD, normed_SLD = self._norm(tokens_BTD), self._norm(prompts_SLD)
+        normed_SLD = self._norm(prompts_SLD)
         if class_only:
-            tokens_BTD = tokens_BTD[:, :1]
-            attended = self._class_attention(normed_BTD, _for_each_image(normed_SLD, counts))
-        else:
-            attended = self._attention(normed_BTD, normed_SLD, counts)
-        tokens_BTD = tokens_BTD + F.linear(attended, self.output_weight.T, self.output_bias)
-        hidden = F.gelu(F.linear(self._norm(tokens_BTD), self.expand_weight.T, self.expand_bias))
-        return tokens_BTD + F.linear(hidden, self.contract_weight.T, self.contract_bias)
+            normed_BLD = _for_each_image(normed_SLD, counts)
+            attended = self._class_attention(self._norm(tokens_BTD), normed_BLD)
+            return self._after_attention(tokens_BTD[:, :1], attended)
+        prompt_kv = normed_SLD @ self.qkv_weight[:, self.width :]
+        return self._all_tokens(tokens_BTD, _for_each_image(prompt_kv, counts))
 
-    def _attention(self, tokens_BTD: Tensor, prompts_SLD: Tensor, counts: Sequence[int]) -> Tensor:
-        query, key, value = (tokens_BTD @ self.qkv_weight).chunk(3, dim=-1)
-        prompt_kv = prompts_SLD @ self.qkv_weight[:, self.width :]
-        prompt_key, prompt_value = _for_each_image(prompt_kv, counts).chunk(2, dim=-1)
+    def _all_tokens(self, tokens_BTD: Tensor, prompt_kv: Tensor) -> Tensor:
+        query, key, value = (self._norm(tokens_BTD) @ self.qkv_weight).chunk(3, dim=-1)
+        prompt_key, prompt_value = prompt_kv.chunk(2, dim=-1)
         attended = F.scaled_dot_product_attention(
             self._split_heads(query + self.query_bias),
             self._split_heads(torch.cat([key, prompt_key], dim=1)),
             self._split_heads(torch.cat([value, prompt_value], dim=1)),
         )
-        return attended.transpose(1, 2).flatten(2)
+        return self._after_attention(tokens_BTD, attended.transpose(1, 2).flatten(2))
+
+    def _after_attention(self, tokens_BTD: Tensor, attended_BTD: Tensor) -> Tensor:
+        tokens_BTD = tokens_BTD + F.linear(attended_BTD, self.output_weight.T, self.output_bias)
+        hidden = F.gelu(F.linear(self._norm(tokens_BTD), self.expand_weight.T, self.expand_bias))
+        return tokens_BTD + F.linear(hidden, self.contract_weight.T, self.contract_bias)
 
     def _class_attention(self, tokens_BTD: Tensor, prompts_BLD: Tensor) -> Tensor:
         """With one query, it costs less to take that through the key matrix than every token,

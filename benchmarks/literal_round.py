@@ -31,7 +31,7 @@ def literal_vit(name: str, device: torch.device, dtype: torch.dtype) -> LiteralV
 class LiteralSite(TpprSite):
     def __init__(self, settings: TpprSettings, common: Common, task: Task, briefing: TpprBriefing):
         Site.__init__(self, settings, common, task, briefing)  # no teacher outputs in advance
-        self.pool = briefing.pool
+        self.pool = self.pool_views()
         self.model = literal_vit(self.backbone.name, self.backbone.device, self.backbone.dtype)
 
     def respond(

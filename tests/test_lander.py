@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -42,6 +43,8 @@ def gradients(second_task, which_loss, nudge=0.0):
     real = len(batch.labels)
     if which_loss == "current":
         site.current_loss(outputs[:real], weights["head"], batch).backward()
+    elif which_loss == "intrusion":
+        site.intrusion_loss(outputs[real:], weights["head"], batch).backward()
     else:
         site.previous_loss(outputs[real:], batch).backward()
     return {name: tensor.grad for name, tensor in weights.items()}
@@ -69,6 +72,27 @@ def test_real_images_train_only_new_rows_and_the_pool_only_old_ones(second_task)
 
     assert rows_moved("current") == [False] * 3 + [True] * 3
     assert rows_moved("previous") == [True] * 3 + [False] * 3
+
+
+def test_intrusion_trains_the_new_rows_and_nothing_else(second_task):
+    found = gradients(second_task, "intrusion")
+    assert found.pop("head").any(1).tolist() == [False] * 3 + [True] * 3
+    assert set(found.values()) == {None}
+
+
+def test_old_rivals_teach_the_head_but_not_the_prompts(backbone, tiny_settings, second_task):
+    alone = tiny_settings | {"lander.old_rivals": False}
+    without = Federation(backbone, alone, method="lander", tasks=2), *second_task[1:]
+    found, plain = gradients(second_task, "current"), gradients(without, "current")
+    assert torch.equal(found["prompts"], plain["prompts"])
+    assert not torch.allclose(found["head"], plain["head"])
+
+
+def test_a_class_that_returns_is_not_its_own_rival(second_task):
+    federation, _, opened = second_task
+    task = replace(federation.tasks[1], current=(1, 3, 4, 5))
+    site = federation.make_site(task, opened.briefing)
+    assert site._rival_rows(torch.arange(6)).tolist() == [0, 2]
 
 
 def test_a_model_equal_to_its_teacher_has_nothing_to_distil(second_task):
@@ -126,8 +150,13 @@ def test_the_adversarial_loss_counts_only_agreements():
     assert adversarial_loss(torch.tensor([[0.1, 0.0]]), teacher) < -0.1
 
 
+def test_synthesis_shows_the_teacher_an_image_as_a_site_will(second_task):
+    inversion, images = inversion_of(second_task), torch.rand(2, 3, 8, 8, generator=stream())
+    assert torch.equal(inversion.prepare(images), inversion.backbone.prepare(images))
+
+
 def test_synthesis_trains_its_own_parts_and_leaves_the_teacher_alone(second_task):
-    inversion = inversion_of(second_task)
+    inversion = inversion_of(second_task, learn_statistics=True)
     frozen = inversion.teacher.weights | inversion.backbone.state_dict()
     before, student = copy.deepcopy(frozen), inversion.student.weights
     pool = inversion.make_pool()

@@ -48,6 +48,16 @@ def test_stored_moments_go_on_as_they_began(tiny_settings):
     assert tppr.run(out="old", settings=settings) == finished
 
 
+@pytest.mark.parametrize("method", ["lander", "tppr"])
+def test_stored_runs_keep_the_head_and_pool_that_they_began_with(tiny_settings, method):
+    earlier = {"lander.old_rivals": False, "lander.intrusion_weight": 0, "lander.pool_views": 1}
+    earlier |= {"synthesis.learn_statistics": True, "train.head_lr": 0.01}
+    settings = tiny_settings | {"method": method}
+    finished = tppr.run(out="old", settings=settings | earlier)
+    drop_keys(Path("old"), "old_rivals|intrusion_weight|learn_statistics")
+    assert tppr.run(out="old", settings=settings) == finished
+
+
 def test_a_stored_comparison_grows_under_the_defaults_that_it_began_with(tiny_settings):
     Path("grid.toml").write_text('method = "moments"')
     stored = tppr.compare(

@@ -94,18 +94,21 @@ class PoolSite(TeacherSite):
     def __init__(self, settings: Any, common: Common, task: Task, briefing: Any) -> None:
         super().__init__(settings, common, task, briefing)
         if task.known:
-            stream = torch_stream(self.seed, "pool views", task.index)
-            views = [
-                to_uint8(augment(briefing.pool, settings.train.augment, stream))
-                for _ in range(self.options.pool_views - 1)
-            ]
-            self.pool = torch.cat([briefing.pool, *views])
+            self.pool = self.pool_views()
             # The teacher is constant within a task, so it sees each view once.
             self.pool_features = self.backbone.features(self.pool, self.teacher.body)
 
     @property
     @abstractmethod
     def options(self) -> PoolOptions: ...
+
+    def pool_views(self) -> Tensor:
+        stream, pool = torch_stream(self.seed, "pool views", self.task.index), self.briefing.pool
+        views = [
+            to_uint8(augment(pool, self.settings.train.augment, stream))
+            for _ in range(self.options.pool_views - 1)
+        ]
+        return torch.cat([pool, *views])
 
     def distillation(self, old_logits: Tensor, replayed: Tensor) -> Tensor:
         return soft_cross_entropy(old_logits, self.teacher.logits(self.pool_features[replayed]))

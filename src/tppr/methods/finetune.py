@@ -136,7 +136,13 @@ class FinetuneSite(TrainingSite):
         """CE_new: over this task's classes only, so older rows get no gradient."""
         current = self.current_labels
         targets = torch.searchsorted(current, batch.labels)
-        return self.network.task_loss(embedded, head[current], targets, batch.log_prior[current])
+        rivals = self.network.logits(embedded, self._rival_rows(head)).detach()
+        prior = batch.log_prior[current]
+        return self.network.task_loss(embedded, head[current], targets, prior, rivals)
+
+    def _rival_rows(self, head: Tensor) -> Tensor:
+        """Those that this task's rows must beat, though they do not train."""
+        return head[:0]
 
     def fresh_optimizers(self, weights: Tensors, round_index: int) -> list[torch.optim.Optimizer]:
         if not isinstance(self.backbone, ResNet18):

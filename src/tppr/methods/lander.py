@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tppr.errors import TpprError
 from tppr.federation.roles import Common, Method, Task
-from tppr.federation.training import Batch, Optimizer
+from tppr.federation.training import Batch, Optimizer, TrainSettings
 from tppr.methods.distilling import InvertingServer, PoolBriefing, PoolOptions, PoolSite
 from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
 from tppr.models.anchored import TEXT_MAP, Anchors, Outputs, new_text_map, read_out
@@ -43,6 +43,11 @@ class LanderOptions(PoolOptions):
     """r: the mean squared distance from the embedding within which that pull stops."""
     feature_weight: float = Field(default=1.0, ge=0)
     """Of the squared distance to the teacher's unit features on the pool. LANDER has none."""
+    old_rivals: bool = True
+    """On real images, this task's rows of the head must also beat the older ones."""
+    intrusion_weight: float = Field(default=0.3, ge=0)
+    """Of the loss that keeps the new rows below the teacher's on the pool. LANDER has none."""
+    pool_views: int = Field(default=4, ge=1, le=64)
     map_lr: float = Field(default=0.001, ge=0)
     """For the map from features to text space, which uses the prompts' kind of optimiser."""
     relative: bool = True
@@ -52,7 +57,13 @@ class LanderOptions(PoolOptions):
         return Anchors(embeddings, self.bounding_weight, self.radius)
 
 
+class LanderTraining(TrainSettings):
+    # With the others' rate the rows end as the class means, and never learn what parts the classes.
+    head_lr: float = Field(default=0.03, ge=0)
+
+
 class LanderSettings(NetworkSettings):
+    train: LanderTraining = LanderTraining()
     text: TextSettings = TextSettings()
     lander: LanderOptions = LanderOptions()
     synthesis: TextInversionSettings = TextInversionSettings()
@@ -142,12 +153,22 @@ class LanderSite(PoolSite):
         if batch.replayed is None:
             return loss
         current, previous = loss_weights(self.task.known, self.task.classes, self.options)
-        loss = loss + previous / current * self.previous_loss(outputs[real:], batch)
+        on_pool = self.previous_loss(outputs[real:], batch)
+        intrusion = self.intrusion_loss(outputs[real:], weights[HEAD], batch)
+        loss = loss + previous / current * (on_pool + self.options.intrusion_weight * intrusion)
         return loss if self.options.relative else current * loss
 
     def current_loss(self, outputs: Outputs, head: Tensor, batch: Batch) -> Tensor:
         bound = self.options.anchors(self.briefing.anchors).loss(outputs.mapped, batch.labels)
         return self.task_loss(outputs.embedded, head, batch) + bound
+
+    @cached_property
+    def _old_labels(self) -> Tensor:
+        old = sorted(set(range(self.task.known)) - set(self.task.current))
+        return torch.tensor(old, dtype=torch.int64, device=self.backbone.device)
+
+    def _rival_rows(self, head: Tensor) -> Tensor:
+        return head[self._old_labels] if self.options.old_rivals else head[:0]
 
     @cached_property
     def targets(self) -> Outputs:
@@ -166,8 +187,25 @@ class LanderSite(PoolSite):
             + self.options.feature_weight * drift
         )
 
+    def intrusion_loss(self, outputs: Outputs, head: Tensor, batch: Batch) -> Tensor:
+        """New rows that only ever had to beat the old ones would take over their images."""
+        new = self.network.logits(outputs.embedded.detach(), head[self.task.known :])
+        old = self.network.with_background(self.teacher_outputs(batch).logits)
+        return (torch.cat([old, new], dim=1).logsumexp(1) - old.logsumexp(1)).mean()
 
-_ON_RESNET = AS_PUBLISHED | {
+
+# These leave out our additions to the head and the pool, so they also serve on a ResNet.
+EARLIER_DEFAULTS: dict[str, object] = {
+    "lander.old_rivals": False,
+    "lander.intrusion_weight": 0.0,
+    "lander.pool_views": 1,
+    "synthesis.learn_statistics": True,
+    "train.head_lr": 0.01,
+}
+
+_ON_RESNET = {
+    **AS_PUBLISHED,
+    **EARLIER_DEFAULTS,
     "resnet.lr": 0.04,
     "train.schedule": "cosine",
     "train.cosine_floor": 0.025,
@@ -179,4 +217,10 @@ _ON_RESNET = AS_PUBLISHED | {
     "synthesis.student_decay": 2e-4,
 }
 
-METHOD = Method(LanderSettings, LanderServer, LanderSite, on_resnet=_ON_RESNET)
+METHOD = Method(
+    LanderSettings,
+    LanderServer,
+    LanderSite,
+    on_resnet=_ON_RESNET,
+    earlier_defaults=EARLIER_DEFAULTS,
+)

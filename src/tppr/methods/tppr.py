@@ -16,6 +16,7 @@ from tppr.federation.averaging import Update
 from tppr.federation.roles import Common, Method, Task
 from tppr.federation.training import Optimizer
 from tppr.methods.lander import (
+    EARLIER_DEFAULTS,
     LanderBriefing,
     LanderServer,
     LanderSettings,
@@ -166,4 +167,4 @@ class TpprSite(LanderSite):
                 prompts.copy_(origin + remove_protected(prompts - origin, protected))
 
 
-METHOD = Method(TpprSettings, TpprServer, TpprSite)
+METHOD = Method(TpprSettings, TpprServer, TpprSite, earlier_defaults=EARLIER_DEFAULTS)

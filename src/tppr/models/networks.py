@@ -64,9 +64,15 @@ class Network(ABC):
     def with_background(self, logits: Tensor) -> Tensor:
         return logits
 
-    def task_loss(self, embedded: Tensor, rows: Tensor, targets: Tensor, prior: Tensor) -> Tensor:
-        """Cross-entropy among `rows` alone, with `prior` added to the logits."""
-        return F.cross_entropy(self.logits(embedded, rows) + prior, targets)
+    def task_loss(
+        self, embedded: Tensor, rows: Tensor, targets: Tensor, prior: Tensor, rivals: Tensor
+    ) -> Tensor:
+        """Cross-entropy among `rows`, with `prior` added to their logits.
+
+        They must also beat the logits `rivals`, of which there may be none.
+        """
+        logits = self.logits(embedded, rows) + prior
+        return F.cross_entropy(torch.cat([logits, rivals], dim=1), targets)
 
     @abstractmethod
     def classifier(self, weights: Tensors) -> Classifier: ...
@@ -98,12 +104,15 @@ class PromptedNetwork(Network):
     def with_background(self, logits: Tensor) -> Tensor:
         return prompted.with_background(logits, self.settings.background, self.settings.logit_scale)
 
-    def task_loss(self, embedded: Tensor, rows: Tensor, targets: Tensor, prior: Tensor) -> Tensor:
-        """Only the head plays against the background class. The prompts would beat it by shifting
-        every image, old ones too, towards this task's rows."""
-        for_head = self.with_background(self.logits(embedded.detach(), rows) + prior)
-        for_prompts = super().task_loss(embedded, rows.detach(), targets, prior)
-        return for_prompts + F.cross_entropy(for_head, targets)
+    def task_loss(
+        self, embedded: Tensor, rows: Tensor, targets: Tensor, prior: Tensor, rivals: Tensor
+    ) -> Tensor:
+        """Only the head plays against the rivals and the background class. The prompts would beat
+        them by shifting every image, old ones too, towards this task's rows."""
+        for_head = super().task_loss(
+            embedded.detach(), rows, targets, prior, self.with_background(rivals)
+        )
+        return for_head + super().task_loss(embedded, rows.detach(), targets, prior, rivals[:, :0])
 
     def classifier(self, weights: Tensors) -> Classifier:
         weight = self.settings.logit_scale * F.normalize(weights[HEAD])

@@ -13,8 +13,10 @@ from tppr.synthesis.student import Student
 
 
 class TextInversionSettings(InversionSettings):
+    learn_statistics: bool = False
+    """Standardise the generator's images by a learned μ and σ, as LANDER does. Sites never do."""
     statistics_lr: float = Field(default=0.01, ge=0)
-    """For the learnable data statistics μ and σ."""
+    """For that μ and σ."""
 
 
 def draw_labels(classes: int, batch: int, stream: torch.Generator) -> Tensor:
@@ -55,6 +57,8 @@ class TextInversion(Inversion):
         )
 
     def prepare(self, images: Tensor) -> Tensor:
+        if not self.settings.learn_statistics:
+            return super().prepare(images)
         return resize((images - self.mean) / self.deviation, self.backbone.image_size)
 
     def feature_loss(self, features: Tensor, labels: Tensor) -> Tensor:

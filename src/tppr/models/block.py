@@ -70,7 +70,7 @@ class PromptedBlock(nn.Module):
     def _all_tokens(self, tokens_BTD: Tensor, prompt_kv: Tensor) -> Tensor:
         query, key, value = (self._norm(tokens_BTD) @ self.qkv_weight).chunk(3, dim=-1)
         prompt_key, prompt_value = prompt_kv.chunk(2, dim=-1)
-        attended = F.scaled_dot_product_attention(
+        attended = _attend(
             self._split_heads(query + self.query_bias),
             self._split_heads(torch.cat([key, prompt_key], dim=1)),
             self._split_heads(torch.cat([value, prompt_value], dim=1)),
@@ -100,6 +100,14 @@ class PromptedBlock(nn.Module):
 
     def _split_heads(self, tokens_BTD: Tensor) -> Tensor:
         return tokens_BTD.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if query.device.type != "cpu" or query.dtype == torch.float32:
+        return F.scaled_dot_product_attention(query, key, value)
+    # A processor's backward pass of attention is several times slower in bf16 than in fp32.
+    with torch.autocast("cpu", enabled=False):
+        return F.scaled_dot_product_attention(query.float(), key.float(), value.float())
 
 
 def _for_each_image(sets: Tensor, counts: Sequence[int]) -> Tensor:

@@ -38,6 +38,15 @@ def test_flags_beat_the_shared_settings_and_a_variant_keeps_its_own(cells_of, ca
     assert "No method of the grid has a setting 'frozen.random_features'" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("key", "own", "flag"),
+    [("tasks", "5", "5"), ("tasks", "[5, 10]", [10, 5]), ("tppr.intra_replay", "false", "false")],
+)
+def test_a_variant_that_agrees_with_a_flag_brings_no_warning(cells_of, caplog, key, own, flag):
+    assert cells_of(f"[variants.A]\n{key} = {own}", **{key: flag})
+    assert caplog.text == ""
+
+
 def test_only_keeps_variants_and_methods(cells_of):
     text = '[variants."A b"]\n[variants.c]\nmethod = "frozen"\n[variants.d]'
     assert [cell.name for cell in cells_of(text, only=["a B", "frozen"])] == ["A b", "c"]

@@ -59,12 +59,22 @@ class Grid:
         expanded = (_expand(name, own, defaults or {}) for name, own in layers.items())
         cells = _chosen(list(itertools.chain(*expanded)), only)
         used = {key for cell in cells for key in flatten(cell.config.as_table())}
-        for key in flags:
-            if keeping := [name for name, own in self.variants.items() if key in own]:
+        for key, value in flags.items():
+            if keeping := self._variants_overruling(key, value):
                 logger.warning("These variants keep their own '%s': %s", key, name_some(keeping))
             elif key != "preset" and not any(_sets(key, setting) for setting in used):
                 logger.warning("No method of the grid has a setting '%s'; it is ignored.", key)
         return cells
+
+    def _variants_overruling(self, key: str, flag: object) -> list[str]:
+        def as_typed(value: object) -> set[str]:
+            return {str(choice).casefold() for choice in _choices(key, value)}
+
+        return [
+            name
+            for name, own in self.variants.items()
+            if key in own and as_typed(own[key]) != as_typed(flag)
+        ]
 
 
 def grid_names() -> list[str]:

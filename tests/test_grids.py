@@ -54,6 +54,14 @@ def test_only_keeps_variants_and_methods(cells_of):
         cells_of(text, only=["e"])
 
 
+def test_only_keeps_a_variant_with_all_its_methods_or_one_row_of_it(cells_of):
+    text = 'method = ["lander", "tppr"]\n[variants.A]\n[variants.B]\ntasks = 10'
+    kept = cells_of(text, only=["b", "A, tppr"])
+    assert [cell.name for cell in kept] == ["A, tppr", "B, lander", "B, tppr"]
+    with pytest.raises(TpprError, match=r"It has: A, B, lander, tppr\.$"):
+        cells_of(text, only=["C"])
+
+
 def test_a_grid_extends_a_shipped_one_whose_rows_are_the_eight_of_table_4(cells_of):
     *shipped, added = cells_of('extends = "tppr-table4-small"\n[variants.mine]\nmethod = "lander"')
     options = [cell.config.method.tppr for cell in shipped]

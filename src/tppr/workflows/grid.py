@@ -29,7 +29,8 @@ class Cell:
     """One run of a grid."""
 
     name: str
-    """Its variant, or else its method."""
+    """Its row: the variant, the method, or both where a variant has several methods."""
+    variant: str
     config: Config[RunSettings]
     varied: list[str]
     """The settings that the grid lists several values for."""
@@ -157,7 +158,8 @@ def _expand(variant: str, layers: list[Flat], defaults: Flat) -> Iterator[Cell]:
         name = f"{variant}, {method}" if variant and len(by_method) > 1 else variant or method
         for config in configs.values():
             settings = flatten(config.as_table())
-            yield Cell(name, config, [own for key in listed for own in settings if _sets(key, own)])
+            varied = [own for key in listed for own in settings if _sets(key, own)]
+            yield Cell(name, variant, config, varied)
 
 
 def _resolve(variant: str, layers: list[Flat], chosen: Flat, defaults: Flat) -> Config[RunSettings]:
@@ -174,11 +176,13 @@ def _resolve(variant: str, layers: list[Flat], chosen: Flat, defaults: Flat) -> 
 
 def _chosen(cells: list[Cell], only: Sequence[str]) -> list[Cell]:
     def answers_to(cell: Cell) -> set[str]:
-        return {name_key(cell.name), cell.config.general.method}
+        method = cell.config.general.method
+        return {name_key(cell.name), name_key(cell.variant or method), method}
 
     for name in only:
         if not any(name_key(name) in answers_to(cell) for cell in cells):
-            names = list(dict.fromkeys(cell.name for cell in cells))
+            variants = [cell.variant for cell in cells if cell.variant]
+            names = list(dict.fromkeys(variants + [cell.config.general.method for cell in cells]))
             raise TpprError(
                 f"The grid has no variant or method '{name}'. It has: {name_some(names, 20)}"
             )

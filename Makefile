@@ -9,8 +9,9 @@ install: $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/tppr run --preset demo --out runs/demo
 
+# Each worker imports torch and builds its own tiny models, so many would not pay.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # CASES narrows it down, as pytest's -k does.
 test-deploy: $(INSTALLED) nginx

@@ -71,12 +71,14 @@ class Hosts:
 
     def __init__(self, root, settings):
         self.root, self.settings = root, settings
-        self.folder = FederationFolder.create(root / "federation", "localhost", 8443)
+        if not (stored := (root / "federation").exists()):
+            FederationFolder.create(root / "federation", "localhost", 8443)
+        self.folder = FederationFolder(root / "federation")
         self.model, self.roster = self.folder.model, self.folder.roster()
         self.workers, self.offline, self.heard, self._arrived = {}, set(), [], []
         self.meddle = lambda site, order, reply: reply
         for site in SITES:
-            self.add_site(site)
+            (self.restart if stored else self.add_site)(site)
 
     def add_site(self, site):
         made = SiteFolder.create(self.root / site, self.folder.path / "invitation.json", site)

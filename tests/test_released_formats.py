@@ -7,10 +7,14 @@ from pathlib import Path
 
 import pytest
 from helpers import write_classes
+from hosts import Hosts, add_month
+from pinned import narrow_resnet
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
 import tppr
 from tppr.config import flatten
-from tppr.storage.model_folder import read_card
+from tppr.storage.model_folder import read_card, read_part
 
 
 @pytest.fixture(autouse=True)
@@ -80,3 +84,34 @@ def test_a_run_still_opens_and_resumes():
     assert tppr.run(out="run").accuracy_matrix == stored["accuracy_matrix"]
     Path("run/results.json").unlink()
     assert tppr.run(out="run").bytes_up == stored["bytes_up"]
+
+
+def test_a_comparison_still_opens_and_grows():
+    stored = json.loads(Path("comparison/runs/moments-seed-2023/results.json").read_text())
+    runs = tppr.compare("grid.toml", out="comparison", settings={"seed": [2023, 1]}).runs
+    kept = next(run for run in runs if run.folder.name == "moments-seed-2023")
+    assert kept.results.seconds == stored["seconds"]
+    assert [bool(run.results) for run in runs] == [True] * 4
+
+
+def test_an_interrupted_lesson_still_resumes(caplog):
+    caplog.set_level("INFO")
+    site = write_classes(Path("site"), {"red": 6, "blue": 6})
+    settings = {"method": "finetune", "backbone": "resnet18", "image_size": 8, "rounds": 2}
+    with narrow_resnet():
+        tppr.learn("interrupted/model", site, settings=settings | {"device": "cpu"})
+    assert "Resuming the interrupted lesson." in caplog.messages
+
+
+def test_a_federation_and_its_sites_go_on_with_what_each_kept():
+    """The sites still hold the first month's images, and ewc's Fisher information of them."""
+    root = Path("hosts").resolve()
+    add_month(root, 0)
+    add_month(root, 1)
+    hosts = Hosts(root, {"device": "cpu"})
+    hosts.learn()
+    card = read_card(hosts.model)
+    assert [sum(task.images.values()) for task in card.tasks] == [45, 32]
+    released = load_file(root / "state-after-next-month.safetensors")
+    assert_close(read_part(hosts.model, card, "state"), released, rtol=0, atol=2e-3)
+    assert tppr.info(root / "a" / "model").tasks == 2

@@ -8,7 +8,7 @@ from helpers import encode, stream
 from PIL import Image
 
 from tppr.data.catalogue import Entry
-from tppr.data.decoding import UnreadableImage, decode
+from tppr.data.decoding import UnreadableImage, decode, is_almost_blank
 from tppr.data.images import load_images
 from tppr.data.transforms import Augmentation, augment, resize
 
@@ -71,6 +71,15 @@ def huge_png():
 def test_an_unreadable_file_gives_its_reason(content, reason):
     with pytest.raises(UnreadableImage, match=reason):
         decode(content, 32)
+
+
+def test_black_white_and_flat_pictures_are_blank_but_faint_and_sparse_ones_are_not():
+    pixels = np.asarray(PICTURE)
+    dot = np.zeros_like(pixels)
+    dot[:5, :5] = 255
+    blank = [pixels // 16, 255 - pixels // 16, np.full_like(pixels, (200, 30, 30))]
+    assert all(map(is_almost_blank, blank))
+    assert not any(map(is_almost_blank, [pixels, 60 + pixels // 16, dot, 255 - dot]))
 
 
 def test_small_images_of_one_size_are_stored_as_they_are_and_mixed_ones_at_the_input_size():

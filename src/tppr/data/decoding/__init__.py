@@ -1,6 +1,25 @@
-"""Turn an image file, as people save them, into square RGB pixels."""
+"""Turn an image file, as people save them, into square RGB pixels.
+
+Start at `reading`. Nothing here imports torch, so a program that feeds an exported model can use
+it, and tifffile, imagecodecs and pydicom are imported by the first file that needs them.
+"""
 
 from tppr.data.decoding.blanks import is_almost_blank
-from tppr.data.decoding.reading import UnreadableImage, decode, enlarge
+from tppr.data.decoding.picture import Picture, UnreadableImage
+from tppr.data.decoding.reading import Content, decode, enlarge, read_picture
+from tppr.data.decoding.remarks import Remarks
+from tppr.data.decoding.windows import AUTO, LEGACY, checked_window
 
-__all__ = ["UnreadableImage", "decode", "enlarge", "is_almost_blank"]
+__all__ = [
+    "AUTO",
+    "LEGACY",
+    "Content",
+    "Picture",
+    "Remarks",
+    "UnreadableImage",
+    "checked_window",
+    "decode",
+    "enlarge",
+    "is_almost_blank",
+    "read_picture",
+]

@@ -1,86 +1,88 @@
-"""Turn an image file, as people save them, into square RGB pixels."""
+"""Hand a file to the reader that knows it, and squeeze the picture to a square."""
 
-import importlib
-import io
-from functools import cache
-from importlib.util import find_spec
+from contextlib import suppress
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from tppr.data.catalogue import Pixels
+from tppr.data.decoding import dicom, jpeg, jpeg2000, pillow, png, tiff
+from tppr.data.decoding.limits import too_many_pixels
+from tppr.data.decoding.picture import Picture, Reading, UnreadableImage
+from tppr.data.decoding.samples import samples_of
+from tppr.data.decoding.windows import AUTO, LEGACY, Values
 from tppr.errors import first_line
 
-# Raster formats only: Pillow would hand PostScript to an outside program.
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "HEIF")
+Content = bytes | Values | Image.Image
+"""An image file's bytes, or a picture that is already decoded."""
+
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 
 
-class UnreadableImage(Exception):
-    """The message says why, and what would help."""
-
-
-def decode(content: bytes | Pixels, side: int) -> Pixels:
+def read_picture(content: Content, side: int, window: str = AUTO) -> Picture:
     """Return the whole picture, squeezed to `side` × `side`.
 
     A smaller square picture keeps its size: it is cheaper to store, and the backbone enlarges it
     with the same filter, only without rounding.
     """
-    image = _open(content, side) if isinstance(content, bytes) else Image.fromarray(content)
+    try:
+        image, reading = _read(content, side, window)
+    except UnreadableImage:
+        raise
+    except Image.DecompressionBombError as error:
+        raise too_many_pixels() from error
+    except Exception as error:  # each decoder fails in its own way
+        raise UnreadableImage(f"damaged: {first_line(error)}") from error
     if image.width != image.height or image.width > side:
         image = image.resize((side, side), Image.Resampling.BICUBIC)
-    return np.asarray(image)
+    return Picture(np.asarray(image), reading)
+
+
+def decode(content: Content, side: int, window: str = AUTO) -> Pixels:
+    return read_picture(content, side, window).pixels
 
 
 def enlarge(pixels: Pixels, side: int) -> Pixels:
     return np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC))
 
 
-def _open(content: bytes, side: int) -> Image.Image:
+def _read(content: Content, side: int, window: str) -> tuple[Image.Image, Reading]:
+    if isinstance(content, Image.Image):
+        return pillow.render(content, window)
+    if isinstance(content, np.ndarray):
+        if content.dtype == np.uint8 and content.size and content.shape[2:] == (3,):
+            return Image.fromarray(content), Reading()
+        return samples_of(content).render(window)
+    if dicom.is_dicom(content):
+        return dicom.read(content).render(window)
     try:
-        image = Image.open(io.BytesIO(content), formats=_readable_formats())
-        # JPEG can skip detail while decoding; at twice the final size that hardly shows.
-        image.draft(None, (2 * side, 2 * side))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
-    except UnidentifiedImageError as error:
-        if content[4:12] in _HEIF_BRANDS:
-            raise UnreadableImage("HEIC needs its plug-in: pip install pillow-heif") from error
-        reason = "not a known image format; save it as JPEG or PNG" if content else "empty file"
-        raise UnreadableImage(reason) from error
-    except Image.DecompressionBombError as error:
-        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
-        raise UnreadableImage(f"over the limit of {limit} megapixels; scale it down") from error
-    except Exception as error:  # each of Pillow's decoders fails in its own way
-        raise UnreadableImage(f"damaged: {first_line(error)}") from error
+        return _read_file(content, side, window)
+    except (UnreadableImage, Image.DecompressionBombError):
+        raise
+    except Exception as error:
+        if tiff.is_tiff(content):  # Pillow knows only some kinds
+            return tiff.read(content).render(window)
+        if repaired := jpeg.repaired(content) or png.repaired(content):
+            with suppress(UnidentifiedImageError):
+                return _read_file(repaired, side, window)
+        if isinstance(error, UnidentifiedImageError):
+            raise UnreadableImage(_why_unknown(content)) from error
+        raise
 
 
-@cache
-def _readable_formats() -> list[str]:
-    if find_spec("pillow_heif"):
-        importlib.import_module("pillow_heif").register_heif_opener()
-    Image.init()
-    return [name for name in _FORMATS if name in Image.OPEN]
+def _read_file(content: bytes, side: int, window: str) -> tuple[Image.Image, Reading]:
+    image = pillow.open_image(content, side)
+    # Pillow cuts deep colour to 8 bits and misreads some deep TIFF, but older models saw just that.
+    if window != LEGACY:
+        for reader in (png, tiff, jpeg2000):
+            if reader.is_deep(content, image):
+                return reader.read(content).render(window)
+    return pillow.render_first_frame(image, window)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        srgb = ImageCms.createProfile("sRGB")
-        image = (
-            ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-        )
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    if image.mode.startswith("I;16"):
-        white = 65535
-    else:  # 32-bit files state no range
-        white = next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+def _why_unknown(content: bytes) -> str:
+    if content.startswith((jpeg.SIGNATURE, png.SIGNATURE)):
+        return "damaged: its header cannot be read"
+    if content[4:12] in _HEIF_BRANDS:
+        return "HEIC needs its plug-in: pip install pillow-heif"
+    return "not a known image format; save it as JPEG or PNG" if content else "empty file"

@@ -1,0 +1,68 @@
+"""A picture's values as its file holds them, and their way to 8 bits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from tppr.data.decoding import colours
+from tppr.data.decoding.picture import Reading, UnreadableImage
+from tppr.data.decoding.windows import AUTO, LEGACY, Values, Window, guess_window
+
+ToLevels = Callable[[Values], NDArray[np.uint8]]
+Mode = Literal["L", "LA", "La", "RGB", "RGBA", "RGBa", "CMYK"]
+"""Pillow's names. A small "a" is an alpha by which the colours have been multiplied."""
+
+_MODES: dict[int, Mode] = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(frozen=True)
+class Samples:
+    values: Values
+    """(height, width, channels)."""
+    mode: Mode
+    stated: ToLevels | None = None
+    """The mapping that the file asks for."""
+    white_is_zero: bool = False
+    orientation: object = None
+    profile: bytes | None = None
+    part: str | None = None
+
+    def render(self, window: str) -> tuple[Image.Image, Reading]:
+        has_alpha = self.mode.endswith(("A", "a"))
+        colour = self.values[..., :-1] if has_alpha else self.values
+        is_deep, guessed = colour.dtype != np.uint8, None
+        if is_deep and window not in (AUTO, LEGACY):
+            levels = Window.parse(window).apply(colour)
+        elif self.stated:
+            levels = self.stated(colour)
+        elif is_deep:
+            guessed = guess_window(colour)
+            levels = guessed.apply(colour)
+        else:
+            levels = colour
+        if self.white_is_zero:
+            levels = 255 - levels
+        if has_alpha:
+            alpha = self.values[..., -1]
+            levels = np.dstack([levels, (self.stated or guess_window(alpha).apply)(alpha)])
+        image = Image.frombytes(self.mode, levels.shape[1::-1], levels.tobytes())
+        if self.mode.endswith("a"):
+            image = image.convert(self.mode.upper())
+        image = colours.to_rgb(colours.upright(image, self.orientation), self.profile)
+        return image, Reading(self.part, is_deep, guessed)
+
+
+def samples_of(values: Values) -> Samples:
+    """Of an array that is grey or RGB, with or without alpha."""
+    is_picture = values.ndim in (2, 3) and values.size and values.dtype.kind in "buif"
+    if not is_picture or np.atleast_3d(values).shape[2] not in _MODES:
+        raise UnreadableImage(
+            f"an array of {values.dtype} and shape {values.shape}; "
+            "give numbers as (height, width) or (height, width, 3)"
+        )
+    values = np.atleast_3d(values * np.uint8(255) if values.dtype == bool else values)
+    return Samples(values, _MODES[values.shape[2]])

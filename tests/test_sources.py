@@ -152,7 +152,7 @@ def test_a_data_set_name_is_fetched_from_the_hub(tmp_path, monkeypatch):
     write_parquet(tmp_path / "train.parquet", ["red", "blue"] * 5, column="Label")
     asked = []
 
-    def download(name, repo_type, allow_patterns):
+    def download(name, repo_type, **_):
         asked.append((name, repo_type))
         return tmp_path
 

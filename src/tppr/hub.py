@@ -1,33 +1,108 @@
-"""Find a model or a data set: a local folder as it is, else a Hugging Face repository."""
+"""Find a model or a data set: a local folder as it is, else a Hugging Face repository.
+
+A model's name may pin a commit, as `owner/name@commit`. A model that is in the cache loads with no
+request, since behind a firewall even asking is slow or forbidden.
+"""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from tppr.errors import TpprError, first_line
 
-_REPOSITORY_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+Kind = Literal["model", "dataset"]
+
+COMMIT = "[0-9a-f]{40}"
+_REPOSITORY_NAME = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)(?:@({COMMIT}))?")
 
 
 def is_repository_name(name: str) -> bool:
     return _REPOSITORY_NAME.fullmatch(name) is not None and not Path(name).exists()
 
 
-def locate(name: str, patterns: list[str], kind: Literal["model", "dataset"] = "model") -> Path:
+def split_revision(name: str) -> tuple[str, str | None]:
+    match = _REPOSITORY_NAME.fullmatch(name)
+    return (match[1], match[2]) if match and is_repository_name(name) else (name, None)
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    """A folder, or a name that has its own pin, stays as it is."""
+    can_pin = is_repository_name(name) and split_revision(name)[1] is None
+    return f"{name}@{revision}" if revision and can_pin else name
+
+
+def revision_of(name: str) -> str | None:
+    """The commit that the model `name` has been loaded from. None for a folder."""
+    if not is_repository_name(name):
+        return None
+    folder = _cached(name, ["config.json"])
+    return folder and folder.name
+
+
+def locate(name: str, patterns: list[str], kind: Kind = "model") -> Path:
     """Return the folder that holds `name`, downloading the files that match `patterns`."""
     if Path(name).is_dir():
         return Path(name)
-    noun = "model" if kind == "model" else "data set"
     if not is_repository_name(name):
+        noun = "model" if kind == "model" else "data set"
         raise TpprError(f"The {noun} '{name}' is neither a folder nor a hub name (owner/name).")
+    # A data set is wanted as it is today.
+    if kind == "dataset" or not (folder := _cached(name, patterns)):
+        return _download(name, patterns, kind)
+    # Another program may have cached only some files. A pin says that tppr has used this copy.
+    lacks_a_file = any("*" not in file and not (folder / file).exists() for file in patterns)
+    if lacks_a_file and split_revision(name)[1] is None:
+        with suppress(TpprError):
+            return _download(name, patterns, kind)
+    return folder
 
+
+def find_revision(name: str, patterns: list[str], is_wanted: Callable[[Path], bool]) -> str | None:
+    """The commit of a wanted copy of the model: one in the cache, or else the hub's newest."""
+    from huggingface_hub import constants, file_download
+
+    repository = split_revision(name)[0]
+    folder = file_download.repo_folder_name(repo_id=repository, repo_type="model")
+    for snapshot in sorted(Path(constants.HF_HUB_CACHE, folder).glob("snapshots/*")):
+        if _cached(at_revision(repository, snapshot.name), patterns) and is_wanted(snapshot):
+            return snapshot.name
+    newest = _download(repository, patterns, "model")
+    return newest.name if is_wanted(newest) else None
+
+
+def _cached(name: str, patterns: list[str]) -> Path | None:
     from huggingface_hub import snapshot_download  # slow to import, and folders do not need it
 
+    repository, revision = split_revision(name)
+    with suppress(OSError, ValueError):  # not there, or not whole
+        folder = Path(
+            snapshot_download(
+                repository, revision=revision, allow_patterns=patterns, local_files_only=True
+            )
+        )
+        # The client cannot always tell that a download was cut off; the weights come last.
+        needed = (own for own in patterns if own == "config.json" or own.endswith(".safetensors"))
+        if all(any(file.exists() for file in folder.rglob(pattern)) for pattern in needed):
+            return folder
+    return None
+
+
+def _download(name: str, patterns: list[str], kind: Kind) -> Path:
+    from huggingface_hub import snapshot_download
+
+    repository, revision = split_revision(name)
     try:
-        return Path(snapshot_download(name, repo_type=kind, allow_patterns=patterns))
+        return Path(
+            snapshot_download(
+                repository, repo_type=kind, revision=revision, allow_patterns=patterns
+            )
+        )
     except Exception as error:  # the hub client passes on its HTTP library's own exceptions
+        noun = "model" if kind == "model" else "data set"
         raise TpprError(
             f"'{name}' is not a local path, and no {noun} of that name could be downloaded from "
             f"huggingface.co ({first_line(error)}). Check the name and the connection, or give "
-            "a local folder."
+            "a local folder. docs/offline.md shows how to carry one here."
         ) from error

@@ -1,0 +1,50 @@
+"""A hub of one's own, which fills a real cache folder. Any real request fails the test."""
+
+import hashlib
+import shutil
+import socket
+from fnmatch import fnmatch
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+
+class FakeHub:
+    def __init__(self, cache, monkeypatch):
+        self.cache, self.requests, self.reachable = cache, [], True
+        self._uploads, self._newest = {}, {}
+        self._from_cache = huggingface_hub.snapshot_download
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", self._snapshot_download)
+        # `fail` raises what no `except Exception` catches.
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *to, **_: pytest.fail(f"Asked {to}"))
+        monkeypatch.setattr(socket.socket, "connect", lambda _, to: pytest.fail(f"Asked {to}"))
+
+    def upload(self, name, folder):
+        commit = hashlib.sha1(f"{name}{len(self._uploads)}".encode()).hexdigest()
+        self._uploads[name, commit], self._newest[name] = Path(folder), commit
+        return commit
+
+    def empty_cache(self):
+        shutil.rmtree(self.cache)
+
+    def _snapshot_download(self, name, revision=None, allow_patterns=("*",), **options):
+        if options.get("local_files_only"):
+            return self._from_cache(
+                name, revision=revision, allow_patterns=allow_patterns, **options
+            )
+        self.requests.append((name, revision))
+        if not self.reachable:
+            raise ConnectionError("no network")
+        commit = revision or self._newest[name]
+        repository = self.cache / f"models--{name.replace('/', '--')}"
+        snapshot = repository / "snapshots" / commit
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for file in self._uploads[name, commit].iterdir():
+            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
+                shutil.copyfile(file, snapshot / file.name)
+        if revision is None:
+            (repository / "refs").mkdir(exist_ok=True)
+            (repository / "refs/main").write_text(commit)
+        return str(snapshot)

@@ -21,10 +21,17 @@ from pathlib import Path
 
 from PIL import Image
 
-from tppr.deployment import hosting
-from tppr.deployment.membership import FederationFolder, SiteFolder
-from tppr.deployment.processes import LOOPBACK, find_program, flower_program, free_port, running
-from tppr.deployment.superlink import Access, Control
+from tppr.deployment.flower import hosting
+from tppr.deployment.flower.processes import (
+    LOOPBACK,
+    find_program,
+    flower_program,
+    free_port,
+    running,
+)
+from tppr.deployment.flower.superlink import Access, Control
+from tppr.deployment.operator.folder import FederationFolder
+from tppr.deployment.site.folder import SiteFolder
 
 SITES = "abc"
 UPDATE_BYTES = 190_000  # the default prompts and a small head on dinov2-small

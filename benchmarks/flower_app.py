@@ -15,19 +15,20 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation
 
 from benchmarks.literal_round import LiteralSite
-from tppr.config import Config, RunSettings, read_preset, resolve
+from tppr.assembly import Federation
+from tppr.config import Config, RunSettings, resolve
 from tppr.data.dataset import Dataset, load_dataset, select
 from tppr.data.sources import open_source
+from tppr.encoders.loading import load_encoder
+from tppr.experiments.presets import read_preset
+from tppr.experiments.scenario import Scenario
+from tppr.experiments.simulation import Simulation
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Common, Shard, Task
 from tppr.federation.transport import Traffic
 from tppr.methods.tppr import TpprBriefing, TpprSite
-from tppr.models.loading import load_backbone
 from tppr.records import Record, Total
 from tppr.storage.run_folder import RunFolder
-from tppr.workflows.assembly import Federation
-from tppr.workflows.scenario import Scenario
-from tppr.workflows.simulation import Simulation
 
 
 def read(settings: str) -> tuple[Config[RunSettings], Dataset]:
@@ -42,7 +43,7 @@ def once_per_worker(settings: str) -> tuple[Config[RunSettings], Scenario, Commo
     torch.set_num_threads(1)
     config, dataset = read(settings)
     general = config.general
-    backbone = load_backbone(general.backbone, general.image_size, torch.device("cpu"), "fp32")
+    backbone = load_encoder(general.backbone, general.image_size, torch.device("cpu"), "fp32")
     return config, Scenario(dataset, general), Common(backbone, general.seed)
 
 

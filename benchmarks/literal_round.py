@@ -15,8 +15,8 @@ from benchmarks.literal_vit import LiteralViT
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Common, Shard, Site, Task
 from tppr.federation.training import Batch
+from tppr.heads.text_map import Outputs, read_out
 from tppr.methods.tppr import TpprBriefing, TpprSettings, TpprSite
-from tppr.models.anchored import Outputs, read_out
 
 
 @cache

@@ -20,8 +20,8 @@ from benchmarks.processes import measure_python
 from tppr.data.procedural import dead_leaves
 from tppr.data.sources import list_unlabelled
 from tppr.data.transforms import to_uint8
+from tppr.inference.predictor import Predictor
 from tppr.seeding import torch_stream
-from tppr.workflows.predictor import Predictor
 
 DISTINCT = 50
 TIMED = 200

@@ -18,18 +18,19 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.literal_round import LiteralSite
-from tppr.config import RunSettings, read_preset, resolve
+from tppr.assembly import Federation
+from tppr.config import RunSettings, resolve
 from tppr.data.images import ImageSet
 from tppr.data.procedural import dead_leaves
 from tppr.data.transforms import to_uint8
+from tppr.encoders.vit import PromptedViT
+from tppr.experiments.presets import read_preset
 from tppr.federation.averaging import Train
 from tppr.federation.roles import Common, Server, Shard, Site, Task
 from tppr.federation.transport import InProcessTransport, Traffic
 from tppr.methods.tppr import TpprSite
-from tppr.models.vit import PromptedViT
 from tppr.records import Record
 from tppr.seeding import torch_stream
-from tppr.workflows.assembly import Federation
 
 CLASSES = 8
 POOL = 4

@@ -16,10 +16,12 @@ from pathlib import Path
 from PIL import Image
 
 from tppr.cli.options import given_settings
-from tppr.deployment import tasks
-from tppr.deployment.membership import FederationFolder, SiteFolder
-from tppr.deployment.panel import Panel, Rules
-from tppr.deployment.site_work import SiteOptions, SiteWorker
+from tppr.deployment.operator.coordinator import Coordinator, Rules
+from tppr.deployment.operator.folder import FederationFolder
+from tppr.deployment.site.folder import SiteFolder
+from tppr.deployment.site.worker import SiteOptions, SiteWorker
+from tppr.inference.across_hosts import score_at_site
+from tppr.lessons.across_hosts import learn
 
 SITES, CLASSES = "abc", 5
 QUICK = {
@@ -49,22 +51,22 @@ class DirectLink:
         self._replies.clear()
 
 
-def second_task(root: Path, settings: dict, masked: bool) -> Panel:
+def second_task(root: Path, settings: dict, masked: bool) -> Coordinator:
     folder = FederationFolder.create(root / "federation", "localhost", 8443)
     roster, workers = folder.roster(), {}
     for name in SITES:
         site = SiteFolder.create(root / name, folder.path / "invitation.json", name)
         roster.admit(site.request)
-        workers[name] = SiteWorker(site, SiteOptions(str(root / f"{name}-images")))
+        workers[name] = SiteWorker(site, SiteOptions(str(root / f"{name}-images")), score_at_site)
     for task in range(2):
         for name in SITES:
             for index, label in enumerate([0, 0, 0, *range(CLASSES)]):  # one is held out
                 own = root / f"{name}-images" / f"class {task * CLASSES + label}"
                 own.mkdir(parents=True, exist_ok=True)
                 Image.effect_noise((32, 32), 60).save(own / f"{index}.png")
-        panel = Panel(DirectLink(workers), roster, Rules(3600, len(SITES), masked))
-        tasks.learn(folder.model, panel, settings)
-    return panel
+        coordinator = Coordinator(DirectLink(workers), roster, Rules(3600, len(SITES), masked))
+        learn(folder.model, coordinator, settings)
+    return coordinator
 
 
 def main() -> None:
@@ -78,8 +80,10 @@ def main() -> None:
     for method in given.methods:
         with tempfile.TemporaryDirectory() as root:
             settings = QUICK | given_settings(given.set, method=method)
-            panel = second_task(Path(root), settings, given.masked)
-        up, down = (own / len(SITES) / 1e6 for own in (panel.bytes_up, panel.bytes_down))
+            coordinator = second_task(Path(root), settings, given.masked)
+        up, down = (
+            own / len(SITES) / 1e6 for own in (coordinator.bytes_up, coordinator.bytes_down)
+        )
         print(f"{method}: {up:.2f} MB up, {down:.2f} MB down", flush=True)
 
 

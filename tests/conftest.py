@@ -16,9 +16,10 @@ from hypothesis import settings
 
 import tppr
 from tppr.cli import main
-from tppr.models.pretrained import read_pretrained
-from tppr.models.vit import PromptedViT
-from tppr.workflows import comparing, experiment, reports
+from tppr.encoders.vit import PromptedViT
+from tppr.encoders.vit_checkpoint import read_pretrained
+from tppr.experiments import comparing, running
+from tppr.reporting import reports
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)
@@ -55,7 +56,7 @@ def _own_cache(tmp_path_factory):
 def _no_pages():
     """A page takes longer than a tiny run, so only tests that ask for `with_pages` draw one."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(experiment, "add_page", lambda _: None)
+        patch.setattr(running, "add_page", lambda _: None)
         patch.setattr(comparing, "add_page", lambda _: None)
         patch.setattr(comparing, "add_comparison_page", lambda *_: None)
         yield
@@ -63,7 +64,7 @@ def _no_pages():
 
 @pytest.fixture
 def with_pages(monkeypatch):
-    monkeypatch.setattr(experiment, "add_page", reports.add_page)
+    monkeypatch.setattr(running, "add_page", reports.add_page)
     monkeypatch.setattr(comparing, "add_page", reports.add_page)
     monkeypatch.setattr(comparing, "add_comparison_page", reports.add_comparison_page)
 

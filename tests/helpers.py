@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from PIL import Image
 
+from tppr import assembly
 from tppr.config import RunSettings, resolve
 from tppr.data.dataset import load_dataset, select
 from tppr.data.sources import open_source
-from tppr.federation.loop import Position, learn_task
+from tppr.experiments.scenario import Scenario
+from tppr.federation.loop import learn_task
 from tppr.federation.training import trainable
 from tppr.federation.transport import Traffic
-from tppr.workflows import assembly
-from tppr.workflows.scenario import Scenario
+from tppr.storage.checkpoint import Position
 
 COLOURS = {
     "red": (220, 30, 30),

@@ -9,12 +9,14 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import tppr
-from tppr.deployment import tasks
-from tppr.deployment.link import NoReply
-from tppr.deployment.membership import FederationFolder, SiteFolder
-from tppr.deployment.panel import Panel, Rules
-from tppr.deployment.site_work import SiteOptions, SiteWorker
-from tppr.models.vit import PromptedViT
+from tppr.deployment.operator.coordinator import Coordinator, Rules
+from tppr.deployment.operator.folder import FederationFolder
+from tppr.deployment.protocol.link import NoReply
+from tppr.deployment.site.folder import SiteFolder
+from tppr.deployment.site.worker import SiteOptions, SiteWorker
+from tppr.encoders.vit import PromptedViT
+from tppr.inference.across_hosts import evaluate, score_at_site
+from tppr.lessons.across_hosts import learn
 from tppr.storage.model_folder import read_card, read_part
 
 SITES = ("a", "b", "c")
@@ -87,15 +89,15 @@ class Hosts:
 
     def restart(self, site, **options):
         options = SiteOptions(str(self.root / f"{site}-images"), device="cpu", **options)
-        self.workers[site] = SiteWorker(SiteFolder(self.root / site), options)
+        self.workers[site] = SiteWorker(SiteFolder(self.root / site), options, score_at_site)
 
     def learn(self, timeout=600, **rules):
-        panel = Panel(self, self.roster, Rules(timeout, **rules))
-        tasks.learn(self.model, panel, self.settings)
-        return panel
+        coordinator = Coordinator(self, self.roster, Rules(timeout, **rules))
+        learn(self.model, coordinator, self.settings)
+        return coordinator
 
     def evaluate(self, **rules):
-        return tasks.evaluate(self.model, Panel(self, self.roster, Rules(600, **rules)))
+        return evaluate(self.model, Coordinator(self, self.roster, Rules(600, **rules)))
 
     def online(self):
         return self.workers.keys() - self.offline

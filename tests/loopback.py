@@ -9,9 +9,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tppr.deployment import hosting
-from tppr.deployment.membership import FederationFolder, SiteFolder
-from tppr.deployment.processes import free_port
+from tppr.deployment.flower import hosting
+from tppr.deployment.flower.processes import free_port
+from tppr.deployment.operator.folder import FederationFolder
+from tppr.deployment.site.folder import SiteFolder
 
 PATIENCE = 400
 

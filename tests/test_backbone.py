@@ -11,8 +11,8 @@ from transformers import AutoModel
 
 from benchmarks.literal_vit import LiteralViT
 from tppr import TpprError
-from tppr.models.pretrained import read_pretrained
-from tppr.models.vit import PromptedViT
+from tppr.encoders.vit import PromptedViT
+from tppr.encoders.vit_checkpoint import read_pretrained
 
 
 @pytest.fixture(params=["tiny_dinov2", "tiny_vit"])

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import speed
-from tppr.config import read_preset
+from tppr.experiments.presets import read_preset
 
 
 def test_our_round_and_the_literal_one_agree(learn_settings, monkeypatch):

@@ -6,7 +6,8 @@ import pytest
 import tomli_w
 import torch
 
-from tppr.config import RunSettings, preset_names, read_preset, resolve
+from tppr.config import RunSettings, resolve
+from tppr.experiments.presets import preset_names, read_preset
 from tppr.methods import all_methods
 
 

@@ -10,8 +10,8 @@ import tomli_w
 from helpers import files_of, stop_at_write
 
 import tppr
+from tppr.experiments import jobs
 from tppr.storage.files import exclusive
-from tppr.workflows import jobs
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tppr.data.images import ImageSet
 from tppr.federation.roles import Shard
-from tppr.models.contrast import contrastive_loss
+from tppr.heads.contrast import contrastive_loss
 from tppr.records import Total
 from tppr.synthesis.diffusion import load_diffusion
 

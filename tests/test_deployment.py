@@ -22,8 +22,10 @@ from hosts import (
 from loopback import Loopback, family_of, wait_until
 
 import tppr
-from tppr.deployment import credentials, hosting, messages, tasks
-from tppr.deployment.panel import Rules
+from tppr.deployment.flower import hosting
+from tppr.deployment.flower.superlink import coordinating
+from tppr.deployment.operator.coordinator import Rules
+from tppr.deployment.protocol import credentials, messages
 from tppr.storage.model_folder import read_card
 
 pytestmark = pytest.mark.deploy
@@ -108,11 +110,14 @@ def test_replies_of_several_pieces_pass_and_excessive_ones_do_not(hosts, learn_s
         jobs=[],
     )
     payload = messages.pack(survey, {"digests": torch.zeros(0)})
-    with tasks.convene(hosts.folder, Rules(300)) as panel, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tppr.deployment.superlink._ENVELOPE_BYTES", 0)
-        absences = panel.ask("Surveying", ["a"], lambda _: payload, pytest.fail, 0, limit=300)
+    with (
+        coordinating(hosts.folder, Rules(300)) as coordinator,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr("tppr.deployment.flower.superlink._ENVELOPE_BYTES", 0)
+        absences = coordinator.ask("Surveying", ["a"], lambda _: payload, pytest.fail, 0, limit=300)
     assert "larger than" in absences["a"]
-    assert panel.bytes_up == 0
+    assert coordinator.bytes_up == 0
 
 
 def test_a_killed_site_comes_back_and_counts_once(hosts, learn_settings):

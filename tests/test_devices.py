@@ -8,11 +8,11 @@ from helpers import Federation, stream
 from test_backbone import assert_equal_up_to_rounding, features_and_gradients
 
 import tppr
+from tppr.encoders import vit
+from tppr.encoders.vit import PromptedViT
+from tppr.encoders.vit_checkpoint import read_pretrained
 from tppr.federation.roles import Common, Shard
 from tppr.methods import all_methods
-from tppr.models import vit
-from tppr.models.pretrained import read_pretrained
-from tppr.models.vit import PromptedViT
 
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 needs_accelerator = pytest.mark.skipif(ACCELERATOR is None, reason="needs a GPU")

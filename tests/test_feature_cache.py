@@ -3,7 +3,7 @@ import torch
 from helpers import stream
 
 import tppr
-from tppr.models.vit import PromptedViT
+from tppr.encoders.vit import PromptedViT
 from tppr.storage.feature_cache import FeatureCache
 
 IMAGES = torch.randint(256, (600, 3, 4, 4), generator=stream(), dtype=torch.uint8)

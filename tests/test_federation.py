@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from tppr.federation.averaging import Train, Update
 from tppr.federation.loop import learn_task
 from tppr.federation.transport import Traffic
+from tppr.heads.sums import Sums
 from tppr.methods import all_methods
 from tppr.methods.moments import Recounted
-from tppr.models.statistics import Sums
 from tppr.records import Record, Tensors, Total
 
 

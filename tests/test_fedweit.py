@@ -3,12 +3,12 @@ import torch
 from helpers import Federation, features_of, stream
 from torch.testing import assert_close
 
+from tppr.adapters.layers import Layers
+from tppr.adapters.prompts import ModelSettings
+from tppr.encoders.resnet import ResNet18
 from tppr.federation.averaging import Update
 from tppr.methods.fedweit import BaseUpdate
-from tppr.models.layers import Layers
-from tppr.models.networks import network_on
-from tppr.models.prompted import ModelSettings
-from tppr.models.resnet import ResNet18
+from tppr.network import network_on
 from tppr.records import Total
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from tppr import TpprError
+from tppr.experiments.grid import grid_names, read_grid
 from tppr.storage.run_folder import identity
-from tppr.workflows.grid import grid_names, read_grid
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from tppr import TpprError
+from tppr.encoders.label_text import LabelEncoder, TextSettings, describe
+from tppr.heads.text_map import Anchors, bounding_loss, read_out
 from tppr.methods.lander import LanderOptions, loss_weights
-from tppr.models.anchored import Anchors, bounding_loss, read_out
-from tppr.models.label_text import LabelEncoder, TextSettings, describe
 from tppr.synthesis.generator import TextGenerator
 from tppr.synthesis.losses import adversarial_loss
 from tppr.synthesis.text_inversion import TextInversion, draw_labels

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import tppr
 from tppr import TpprError
+from tppr.heads.calibration import CalibrationSums, calibration_error
 from tppr.methods import all_methods
-from tppr.models.calibration import CalibrationSums, calibration_error
 from tppr.storage.model_folder import read_card, read_part
 
 TEACHABLE = [name for name, method in all_methods().items() if not method.protocol]

@@ -4,8 +4,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from helpers import stream
 from pydantic import ValidationError
 
-from tppr.deployment.masks import MaskedTotal, Masking, Overflow, mask
 from tppr.errors import TpprError
+from tppr.privacy.masks import MaskedTotal, Masking, Overflow, mask
 
 KEYS = [X25519PrivateKey.generate() for _ in range(3)]
 PUBLIC = [key.public_key().public_bytes_raw().hex() for key in KEYS]

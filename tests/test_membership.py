@@ -8,8 +8,8 @@ import sys
 import pytest
 from helpers import files_of
 
-from tppr.deployment import hosting, processes
-from tppr.deployment.membership import FederationFolder
+from tppr.deployment.flower import hosting, processes
+from tppr.deployment.operator.folder import FederationFolder
 
 
 @pytest.fixture

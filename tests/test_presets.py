@@ -3,13 +3,14 @@ import logging
 import pytest
 
 import tppr
-from tppr.config import Config, RunSettings, read_preset, resolve
+from tppr.config import Config, RunSettings, resolve
+from tppr.experiments import running
+from tppr.experiments.forecast import roughly
+from tppr.experiments.presets import read_preset
 from tppr.federation.training import TrainSettings
 from tppr.methods import all_methods
 from tppr.settings import Section
 from tppr.storage.run_folder import identity
-from tppr.workflows import experiment
-from tppr.workflows.forecast import roughly
 
 PAPER = ["paper-cifar100", "paper-tiny-imagenet", "paper-imagenet"]
 
@@ -62,7 +63,7 @@ def test_the_time_is_told_before_any_image_is_decoded(
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(experiment, "load_dataset", stop)
+    monkeypatch.setattr(running, "load_dataset", stop)
     settings = tiny_settings | {"method": method, "rounds": 10**4}
     with caplog.at_level(logging.INFO), pytest.raises(KeyboardInterrupt):
         tppr.run(out=tmp_path, preset="paper-cifar100", settings=settings)

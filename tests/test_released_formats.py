@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import tppr
-from tppr.config import flatten
+from tppr.settings_files import flatten
 from tppr.storage.model_folder import read_card, read_part
 
 

@@ -17,10 +17,11 @@ from hosts import (
 )
 
 import tppr
-from tppr.deployment import messages, panel
-from tppr.deployment.link import NoReply
-from tppr.deployment.messages import Reply, pack, record_type, unpack
-from tppr.deployment.site_store import SiteStore
+from tppr.deployment.operator import coordinator
+from tppr.deployment.protocol import messages
+from tppr.deployment.protocol.link import NoReply
+from tppr.deployment.protocol.messages import Reply, pack, record_type, unpack
+from tppr.deployment.site.store import SiteStore
 from tppr.errors import TpprError
 from tppr.methods import all_methods, frozen
 from tppr.storage.model_folder import read_card
@@ -28,7 +29,7 @@ from tppr.storage.model_folder import read_card
 
 @pytest.fixture
 def make_hosts(tmp_path, learn_settings, monkeypatch):
-    monkeypatch.setattr(panel, "_SECONDS_OF_GRACE", 0)
+    monkeypatch.setattr(coordinator, "_SECONDS_OF_GRACE", 0)
 
     def make(method="frozen", **settings):
         add_month(tmp_path, 0)
@@ -43,7 +44,7 @@ def header(payload):
 
 def in_round(order, index):
     own = header(order)
-    return own["kind"] == "round" and own["portion"] != "held" and own["index"] == index
+    return own["kind"] == "round" and own["split"] != "held_out" and own["index"] == index
 
 
 def twin(hosts, sites=SITES):

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import tppr
 from tppr.config import RunSettings, resolve
+from tppr.encoders.resnet import NormInput, ResNet18
 from tppr.methods import all_methods
-from tppr.models.resnet import NormInput, ResNet18
 from tppr.synthesis.losses import NormLoss
 from tppr.synthesis.text_inversion import TextInversion
 
@@ -20,7 +20,7 @@ ON_RESNET = [name for name, method in all_methods().items() if method.on_resnet 
 @pytest.fixture
 def narrow(monkeypatch, tiny_settings):
     """The same code with two thin blocks, so that whole runs take a moment."""
-    monkeypatch.setattr("tppr.models.resnet._BLOCKS", ((8, 1), (16, 2)))
+    monkeypatch.setattr("tppr.encoders.resnet._BLOCKS", ((8, 1), (16, 2)))
     monkeypatch.setattr(ResNet18, "width", 16)
     return tiny_settings | {"backbone": "resnet18", "tasks": 2, "beta": "iid"}
 

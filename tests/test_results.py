@@ -8,8 +8,8 @@ import pytest
 
 import tppr
 from tppr.reporting.comparison import Comparison
+from tppr.reporting.reports import runs_of
 from tppr.storage.comparison_folder import ComparisonFolder
-from tppr.workflows.reports import runs_of
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/results.md").read_text("utf-8")

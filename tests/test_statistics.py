@@ -10,8 +10,9 @@ from torch.testing import assert_close
 import tppr
 from tppr import TpprError
 from tppr.data.procedural import dead_leaves
-from tppr.models.classifier import directions
-from tppr.models.statistics import Sums, carry, discriminant
+from tppr.heads.classifier import directions
+from tppr.heads.discriminant import discriminant
+from tppr.heads.sums import Sums, carry
 from tppr.synthesis.probes import make_probes, probe_count
 
 seeds = st.integers(0, 999)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from tppr.models.subspace import TokenMoments, protected_directions, remove_protected
+from tppr.adapters.subspace import TokenMoments, protected_directions, remove_protected
 
 OFF = {"tppr.projection": False, "tppr.intra_replay": False, "tppr.inter_replay": "off"}
 NEUTRAL = {"tppr.energy": 0, "tppr.alpha": 1, "tppr.mix": 1}

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 from tppr.errors import TpprError
 
 if TYPE_CHECKING:
+    from tppr.experiments.comparing import compare
+    from tppr.experiments.running import run
+    from tppr.inference.evaluation import Evaluation, evaluate
+    from tppr.inference.onnx_export import export
+    from tppr.inference.prediction import Prediction, predict
+    from tppr.lessons.inspection import ModelInfo, info
+    from tppr.lessons.learning import learn, restore
     from tppr.progress import Status
     from tppr.reporting.comparison import Comparison
+    from tppr.reporting.reports import report
     from tppr.storage.results import Results
-    from tppr.workflows.comparing import compare
-    from tppr.workflows.experiment import run
-    from tppr.workflows.inference import Evaluation, Prediction, evaluate, predict
-    from tppr.workflows.inspection import ModelInfo, info
-    from tppr.workflows.learning import learn, restore
-    from tppr.workflows.onnx_export import export
-    from tppr.workflows.reports import report
 
 __all__ = [
     "Comparison",
@@ -44,13 +45,14 @@ _HOMES = {
     "progress": ["Status"],
     "reporting.comparison": ["Comparison"],
     "storage.results": ["Results"],
-    "workflows.comparing": ["compare"],
-    "workflows.experiment": ["run"],
-    "workflows.inference": ["Evaluation", "Prediction", "evaluate", "predict"],
-    "workflows.inspection": ["ModelInfo", "info"],
-    "workflows.learning": ["learn", "restore"],
-    "workflows.onnx_export": ["export"],
-    "workflows.reports": ["report"],
+    "experiments.comparing": ["compare"],
+    "experiments.running": ["run"],
+    "inference.evaluation": ["Evaluation", "evaluate"],
+    "inference.prediction": ["Prediction", "predict"],
+    "lessons.inspection": ["ModelInfo", "info"],
+    "lessons.learning": ["learn", "restore"],
+    "inference.onnx_export": ["export"],
+    "reporting.reports": ["report"],
 }
 
 

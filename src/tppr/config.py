@@ -3,10 +3,8 @@
 import difflib
 import logging
 import re
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -15,18 +13,15 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator
 from tppr.data.dataset import DataSettings
 from tppr.data.formats import digits
 from tppr.devices import DeviceName, Precision
+from tppr.encoders import resnet
 from tppr.errors import TpprError
 from tppr.methods import all_methods, find_method
-from tppr.models import resnet
 from tppr.settings import Section
-from tppr.text import read_text
+from tppr.settings_files import Flat
 
 logger = logging.getLogger(__name__)
 
-Flat = dict[str, Any]
-"""Settings by dotted key, such as {"train.batch": 16}."""
 
-_MAX_FILE_BYTES = 2**20
 _PER_METHOD = "per_method."
 _ON_RESNET = "on_resnet."
 _PATH_KEYS = ("data", "backbone", "text.encoder", "dddr.model")
@@ -86,39 +81,6 @@ class Config(Generic[General]):
 
     def as_table(self) -> dict[str, Any]:
         return self.general.model_dump(exclude_none=True) | self.method.model_dump()
-
-
-def preset_names() -> list[str]:
-    files = (file.name for file in resources.files("tppr.presets").iterdir())
-    return sorted(name.removesuffix(".toml") for name in files if name.endswith(".toml"))
-
-
-def read_preset(name: str) -> Flat:
-    if name.lower() not in preset_names():
-        raise TpprError(f"Unknown preset '{name}'. The presets are: {', '.join(preset_names())}.")
-    file = resources.files("tppr.presets") / f"{name.lower()}.toml"
-    own = flatten(tomllib.loads(file.read_text("utf-8")))
-    base = own.pop("preset", None)
-    return read_preset(base) | own if base else own
-
-
-def read_file(path: Path) -> Flat:
-    try:
-        return flatten(tomllib.loads(read_text(path, _MAX_FILE_BYTES)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise TpprError(f"'{path}' is not valid TOML: {error}.") from error
-
-
-def flatten(table: Mapping[str, Any], prefix: str = "") -> Flat:
-    """Keys may be spelt as flags are: in any case, and with dashes."""
-    flat: Flat = {}
-    for key, value in table.items():
-        name = prefix + key.strip().lower().replace("-", "_")
-        inner = flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
-        if twice := flat.keys() & inner.keys():
-            raise TpprError(f"The setting '{min(twice)}' is given twice.")
-        flat |= inner
-    return flat
 
 
 def resolve(kind: type[General], *layers: Flat, flags: Flat) -> Config[General]:

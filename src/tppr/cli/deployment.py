@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -15,6 +15,9 @@ from tppr.cli import options
 from tppr.cli.models import FORMAT, print_model
 from tppr.cli.options import flag
 from tppr.text import printable
+
+if TYPE_CHECKING:
+    from tppr.deployment.operator.folder import FederationFolder
 
 federation = typer.Typer(no_args_is_help=True, help="Run a federation across hosts.")
 site = typer.Typer(no_args_is_help=True, help="Take part in such a federation.")
@@ -47,6 +50,12 @@ def _until_stopped() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
+def _federation(folder: Path) -> "FederationFolder":
+    from tppr.deployment.operator.folder import FederationFolder
+
+    return FederationFolder(folder)
+
+
 def _say(text: str) -> None:
     typer.echo(printable(text))
 
@@ -58,7 +67,7 @@ def create_federation(
     port: Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="And the port.")] = 8443,
 ) -> None:
     """Make the certificates, and the invitation for the sites."""
-    from tppr.deployment.membership import FederationFolder
+    from tppr.deployment.operator.folder import FederationFolder
 
     invitation = FederationFolder.create(folder, host, port).invitation
     _say(f"Send {folder / 'invitation.json'} to each site.")
@@ -74,9 +83,9 @@ def start(
 ) -> None:
     """Run Flower's SuperLink behind nginx, until stopped."""
     with _until_stopped():
-        from tppr.deployment import hosting, membership
+        from tppr.deployment.flower import hosting
 
-        hosting.serve(membership.FederationFolder(folder), listen)
+        hosting.serve(_federation(folder), listen)
 
 
 @federation.command()
@@ -86,10 +95,10 @@ def admit(
 ) -> None:
     """Let a site in. It takes part from the next task."""
     from tppr.cli.display import showing_progress
-    from tppr.deployment import hosting, membership
+    from tppr.deployment.flower import hosting
 
     with showing_progress():
-        admitted = hosting.admit(membership.FederationFolder(folder), request)
+        admitted = hosting.admit(_federation(folder), request)
     _say(f"Admitted '{admitted.name}'. The site's fingerprint: {admitted.fingerprint}")
 
 
@@ -99,19 +108,19 @@ def revoke(
 ) -> None:
     """Shut a site out. What it has taught stays in the model."""
     from tppr.cli.display import showing_progress
-    from tppr.deployment import hosting, membership
+    from tppr.deployment.flower import hosting
 
     with showing_progress():
-        hosting.revoke(membership.FederationFolder(folder), name)
+        hosting.revoke(_federation(folder), name)
     _say(f"Revoked '{name}'.")
 
 
 @federation.command()
 def sites(folder: Federation, style: Style = "table") -> None:
     """List the sites, and whether each is online."""
-    from tppr.deployment import hosting, membership
+    from tppr.deployment.flower import hosting
 
-    found = hosting.list_sites(membership.FederationFolder(folder))
+    found = hosting.list_sites(_federation(folder))
     if style == "json":
         typer.echo(json.dumps(list(map(asdict, found)), indent=2))
         return
@@ -140,7 +149,9 @@ def learn(
     The settings are those of tppr learn. After an interruption, the same command resumes.
     """
     from tppr.cli.display import showing_progress
-    from tppr.deployment import membership, panel, tasks
+    from tppr.deployment.flower.superlink import coordinating
+    from tppr.deployment.operator.coordinator import Rules
+    from tppr.lessons import across_hosts
 
     settings = options.given_settings(
         assignments,
@@ -151,9 +162,9 @@ def learn(
         seed=seed,
         device=device,
     )
-    home, rules = membership.FederationFolder(folder), panel.Rules(timeout, quorum, masked)
-    with showing_progress(), tasks.convene(home, rules) as convened:
-        tasks.learn(home.model, convened, settings)
+    home, rules = _federation(folder), Rules(timeout, quorum, masked)
+    with showing_progress(), coordinating(home, rules) as coordinator:
+        across_hosts.learn(home.model, coordinator, settings)
     print_model(tppr.info(home.model))
 
 
@@ -167,12 +178,14 @@ def evaluate(
 ) -> None:
     """Show the accuracy on the sites' held-out images, which stay where they are."""
     from tppr.cli.display import plain_console, showing_progress
-    from tppr.deployment import membership, panel, tasks
-    from tppr.reporting.tables import scores_table
+    from tppr.cli.tables import scores_table
+    from tppr.deployment.flower.superlink import coordinating
+    from tppr.deployment.operator.coordinator import Rules
+    from tppr.inference import across_hosts
 
-    home, rules = membership.FederationFolder(folder), panel.Rules(timeout, quorum, masked)
-    with showing_progress(), tasks.convene(home, rules) as convened:
-        result = tasks.evaluate(home.model, convened)
+    home, rules = _federation(folder), Rules(timeout, quorum, masked)
+    with showing_progress(), coordinating(home, rules) as coordinator:
+        result = across_hosts.evaluate(home.model, coordinator)
     if style == "json":
         typer.echo(json.dumps(asdict(result), indent=2))
         return
@@ -189,7 +202,7 @@ def create_site(
     name: Annotated[str | None, flag("TEXT", "The site's name. By default, its folder's.")] = None,
 ) -> None:
     """Make the site's keys, and its request to be admitted."""
-    from tppr.deployment.membership import SiteFolder
+    from tppr.deployment.site.folder import SiteFolder
 
     made = SiteFolder.create(folder, invitation, folder.resolve().name if name is None else name)
     _say(f"Send {folder / 'request.json'} to the operator of {made.invitation.address}.")
@@ -214,9 +227,12 @@ def join(
 ) -> None:
     """Take part in every task, until stopped. The model arrives in SITE/model."""
     with _until_stopped():
-        from tppr.deployment import membership, site_work, supernode
+        from tppr.deployment.flower import supernode
+        from tppr.deployment.site.folder import SiteFolder
+        from tppr.deployment.site.worker import SiteOptions, SiteWorker
+        from tppr.inference.across_hosts import score_at_site
 
-        home = membership.SiteFolder(folder)
-        own = site_work.SiteOptions(source, held_out, backbone, device or "auto", min_count)
+        home = SiteFolder(folder)
+        own = SiteOptions(source, held_out, backbone, device or "auto", min_count)
         own.check()
-        supernode.attend(home, site_work.SiteWorker(home, own).handle)
+        supernode.attend(home, SiteWorker(home, own, score_at_site).handle)

@@ -42,7 +42,7 @@ def run(
     Flags override the file, and the file overrides the preset.
     """
     from tppr.cli.display import plain_console, showing_progress
-    from tppr.reporting.tables import run_summary
+    from tppr.cli.tables import run_summary
     from tppr.storage.run_folder import PAGE
 
     settings = options.given_settings(
@@ -101,7 +101,7 @@ def compare(
     shared settings, and --set takes lists too: --set "beta=[iid, 0.5]".
     """
     from tppr.cli.display import print_wide, showing_progress
-    from tppr.reporting.tables import comparison_summary
+    from tppr.cli.tables import comparison_summary
     from tppr.storage.run_folder import PAGE
 
     settings = options.given_settings(

@@ -66,7 +66,7 @@ def predict(
 ) -> None:
     """Name the class of each image."""
     from tppr.cli.display import showing_progress
-    from tppr.reporting.predictions import WRITERS
+    from tppr.cli.predictions import WRITERS
 
     with showing_progress() as progress:
         predictions = tppr.predict(
@@ -84,7 +84,7 @@ def evaluate(
 ) -> None:
     """Show the accuracy by class, and the commonest confusions."""
     from tppr.cli.display import plain_console, showing_progress
-    from tppr.reporting.tables import evaluation_summary
+    from tppr.cli.tables import evaluation_summary
 
     with showing_progress() as progress:
         result = tppr.evaluate(
@@ -118,6 +118,6 @@ def restore(model: Model) -> None:
 
 def print_model(model: "tppr.ModelInfo") -> None:
     from tppr.cli.display import plain_console
-    from tppr.reporting.tables import model_summary
+    from tppr.cli.tables import model_summary
 
     plain_console().print(model_summary(model))

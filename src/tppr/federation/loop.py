@@ -1,23 +1,11 @@
 """The one loop that drives every method through a task."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from tppr.errors import Diverged
 from tppr.federation.roles import Server, Task
 from tppr.federation.transport import Transport
-from tppr.records import Notes, Record
-
-
-@dataclass(frozen=True)
-class Position:
-    """All that is needed to go on with a task. Between tasks there is no briefing."""
-
-    state: Record
-    briefing: Record | None = None
-    rounds_done: int = 0
-    notes: Notes = field(default_factory=dict)
-    """What the step that led here has to report."""
+from tppr.storage.checkpoint import Position
 
 
 def learn_task(

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from tppr.data.images import ImageSet
-from tppr.models.backbone import Backbone
-from tppr.models.classifier import Classifier
+from tppr.encoders.encoder import Encoder
+from tppr.heads.classifier import Classifier
 from tppr.records import Record, Tensors
 from tppr.settings import Section
 
@@ -49,7 +49,7 @@ class Shard:
 class Common:
     """What every party has before any message is sent."""
 
-    backbone: Backbone
+    backbone: Encoder
     seed: int
 
 

@@ -11,12 +11,12 @@ import torch
 from pydantic import AfterValidator, Field
 from torch import Tensor
 
+from tppr.adapters.prompts import HEAD
 from tppr.data.transforms import Augmentation, augment
 from tppr.devices import upload
+from tppr.encoders.encoder import BODY, RUNNING
 from tppr.federation.averaging import Update
 from tppr.federation.roles import Shard, Site
-from tppr.models.backbone import BODY, RUNNING
-from tppr.models.prompted import HEAD
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section, whole_as_int

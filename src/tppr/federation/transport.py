@@ -5,15 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-import torch
-
 from tppr.federation.roles import Shard, Site, Task
-from tppr.records import Record, Tensors, Total, under
-
-_MEMORY = "site memory"
-
-Memories = dict[int, Tensors]
-"""Each simulated site's `Shard.memory`, by its number."""
+from tppr.records import Record, Total
+from tppr.storage.memories import Memories
 
 
 @dataclass
@@ -29,23 +23,6 @@ def sizes(record: Record, copies: int = 1) -> Counter[str]:
     for name, tensor in record.to_tensors().items():
         by_field[name.partition(".")[0]] += copies * tensor.nbytes
     return by_field
-
-
-def flat_memories(memories: Memories) -> Tensors:
-    """Keyed so that they can share a file with a method's state."""
-    return {
-        f"{_MEMORY}.{site}.{name}": tensor
-        for site, memory in memories.items()
-        for name, tensor in memory.items()
-    }
-
-
-def memories_in(flat: Tensors, device: torch.device) -> Memories:
-    memories: Memories = {}
-    for key, tensor in under(_MEMORY, flat).items():
-        site, _, name = key.partition(".")
-        memories.setdefault(int(site), {})[name] = tensor.to(device)
-    return memories
 
 
 class Transport(Protocol):

@@ -16,15 +16,15 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.prompts import HEAD
 from tppr.data.images import ImageSet
 from tppr.data.transforms import Augmentation, augment, resize, to_float, to_uint8
 from tppr.federation.averaging import Train
 from tppr.federation.roles import Common, Method, Replay, Shard, Task
 from tppr.federation.training import Batch, Optimizer
+from tppr.heads.contrast import CONTRAST_KEYS, contrastive_loss, new_projection, project
 from tppr.methods.distilling import PoolBriefing, PoolOptions, PoolSite, TeacherServer
 from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
-from tppr.models.contrast import CONTRAST_KEYS, contrastive_loss, new_projection, project
-from tppr.models.prompted import HEAD
 from tppr.records import Notes, Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.synthesis.diffusion import load_diffusion

@@ -14,9 +14,9 @@ from tppr.data.transforms import augment, to_uint8
 from tppr.devices import upload
 from tppr.federation.roles import Common, Replay, Shard, Task
 from tppr.federation.training import Batch
+from tppr.heads.distillation import soft_cross_entropy
 from tppr.methods.finetune import FinetuneBriefing, FinetuneServer, FinetuneSite
-from tppr.models.distillation import soft_cross_entropy
-from tppr.models.networks import Teacher
+from tppr.network import Teacher
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section

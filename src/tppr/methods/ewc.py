@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.prompts import HEAD
+from tppr.encoders.encoder import BODY
 from tppr.federation.roles import Method, Shard, Task
 from tppr.federation.training import Batch, trainable
 from tppr.methods.distilling import TeacherServer, TeacherSite
 from tppr.methods.finetune import AS_PUBLISHED, NetworkSettings
-from tppr.models.backbone import BODY
-from tppr.models.prompted import HEAD
 from tppr.records import Record, Tensors
 from tppr.settings import Section
 

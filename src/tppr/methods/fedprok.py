@@ -15,10 +15,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.prompts import HEAD
 from tppr.devices import upload
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Common, Method, Shard, Task
 from tppr.federation.training import Optimizer, even_batches, trainable
+from tppr.heads.sums import counts_fault
 from tppr.methods.finetune import (
     AS_PUBLISHED,
     FinetuneBriefing,
@@ -27,8 +29,6 @@ from tppr.methods.finetune import (
     FinetuneState,
     NetworkSettings,
 )
-from tppr.models.prompted import HEAD
-from tppr.models.statistics import counts_fault
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section

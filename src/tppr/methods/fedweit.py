@@ -16,9 +16,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.layers import Layers
+from tppr.encoders.encoder import BODY, RUNNING
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Method, Shard, Task
 from tppr.federation.training import Batch, Optimizer
+from tppr.heads.classifier import Classifier
 from tppr.methods.finetune import (
     AS_PUBLISHED,
     FinetuneBriefing,
@@ -27,9 +30,6 @@ from tppr.methods.finetune import (
     FinetuneState,
     NetworkSettings,
 )
-from tppr.models.backbone import BODY, RUNNING
-from tppr.models.classifier import Classifier
-from tppr.models.layers import Layers
 from tppr.records import Notes, Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section

@@ -11,14 +11,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.prompts import HEAD, ModelSettings
+from tppr.encoders.encoder import BODY, RUNNING
+from tppr.encoders.resnet import ResNet18
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Method, Server, Task
 from tppr.federation.training import Batch, Optimizer, TrainingSite, TrainSettings
-from tppr.models.backbone import BODY, RUNNING
-from tppr.models.classifier import Classifier
-from tppr.models.networks import Network, network_on
-from tppr.models.prompted import HEAD, ModelSettings
-from tppr.models.resnet import ResNet18
+from tppr.heads.classifier import Classifier
+from tppr.network import Network, network_on
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section

@@ -13,10 +13,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from tppr.encoders.vit import PromptedViT
 from tppr.federation.roles import Method, Server, Shard, Site, Task
-from tppr.models.classifier import Classifier, directions, lifted
-from tppr.models.statistics import Sums, discriminant
-from tppr.models.vit import PromptedViT
+from tppr.heads.classifier import Classifier, directions, lifted
+from tppr.heads.discriminant import discriminant
+from tppr.heads.sums import Sums
 from tppr.records import Record
 from tppr.seeding import torch_stream
 from tppr.settings import Section

@@ -16,15 +16,15 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.prompts import HEAD
+from tppr.encoders.label_text import LabelEncoder, TextSettings
 from tppr.errors import TpprError
 from tppr.federation.roles import Common, Method, Task
 from tppr.federation.training import Batch, Optimizer, TrainSettings
+from tppr.heads.distillation import soft_cross_entropy
+from tppr.heads.text_map import TEXT_MAP, Anchors, Outputs, new_text_map, read_out
 from tppr.methods.distilling import InvertingServer, PoolBriefing, PoolOptions, PoolSite
 from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
-from tppr.models.anchored import TEXT_MAP, Anchors, Outputs, new_text_map, read_out
-from tppr.models.distillation import soft_cross_entropy
-from tppr.models.label_text import LabelEncoder, TextSettings
-from tppr.models.prompted import HEAD
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.synthesis.text_inversion import TextInversion, TextInversionSettings

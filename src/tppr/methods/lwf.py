@@ -7,12 +7,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.prompts import HEAD
 from tppr.federation.roles import Method, Task
 from tppr.federation.training import Batch
+from tppr.heads.distillation import soft_cross_entropy
 from tppr.methods.distilling import TeacherServer, TeacherSite
 from tppr.methods.finetune import AS_PUBLISHED, NetworkSettings
-from tppr.models.distillation import soft_cross_entropy
-from tppr.models.prompted import HEAD
 from tppr.records import Tensors
 from tppr.settings import Section
 

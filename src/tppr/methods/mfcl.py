@@ -13,16 +13,16 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from tppr.adapters.prompts import HEAD
 from tppr.data.transforms import resize, to_uint8
 from tppr.devices import upload
+from tppr.encoders.encoder import Encoder
 from tppr.errors import Diverged
 from tppr.federation.roles import Method, Replay, Shard, Task
 from tppr.federation.training import Batch
 from tppr.methods.distilling import TeacherBriefing, TeacherServer, TeacherSite
 from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
-from tppr.models.backbone import Backbone
-from tppr.models.networks import Teacher
-from tppr.models.prompted import HEAD
+from tppr.network import Teacher
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
@@ -67,9 +67,7 @@ class MfclBriefing(TeacherBriefing):
     generator: Tensors
 
 
-def _generator(
-    settings: MfclSettings, weights: Tensors, seed: int, backbone: Backbone
-) -> nn.Module:
+def _generator(settings: MfclSettings, weights: Tensors, seed: int, backbone: Encoder) -> nn.Module:
     generator = mfcl_generator(settings.synthesis, torch_stream(seed, "generator")).to(
         backbone.device
     )
@@ -78,7 +76,7 @@ def _generator(
     return generator
 
 
-def _noise(count: int, stream: torch.Generator, backbone: Backbone) -> Tensor:
+def _noise(count: int, stream: torch.Generator, backbone: Encoder) -> Tensor:
     return upload(torch.randn(count, MFCL_LATENT, generator=stream), backbone.device)
 
 

@@ -14,14 +14,14 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.prompts import HEAD, PROMPTS, cosine_logits, initial_prompts, whitening_of
+from tppr.encoders.vit import PromptedViT
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Common, Method, Server, Shard, Task
 from tppr.federation.training import Batch, TrainingSite, TrainSettings
+from tppr.heads.classifier import Classifier, directions
+from tppr.heads.sums import Sums, carry
 from tppr.methods.frozen import StatisticsOptions, solve_head
-from tppr.models.classifier import Classifier, directions
-from tppr.models.prompted import HEAD, PROMPTS, cosine_logits, initial_prompts, whitening_of
-from tppr.models.statistics import Sums, carry
-from tppr.models.vit import PromptedViT
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section

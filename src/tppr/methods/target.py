@@ -7,11 +7,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.prompts import HEAD
 from tppr.federation.roles import Method, Task
 from tppr.federation.training import Batch
 from tppr.methods.distilling import InvertingServer, PoolOptions, PoolSite
 from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
-from tppr.models.prompted import HEAD
 from tppr.records import Record, Tensors
 from tppr.synthesis.noise_inversion import NoiseInversion, NoiseInversionSettings
 

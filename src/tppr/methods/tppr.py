@@ -11,6 +11,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.prompts import PROMPTS
+from tppr.adapters.subspace import RankRule, block_moments, protected_directions, remove_protected
+from tppr.encoders.vit import PromptedViT
 from tppr.errors import TpprError
 from tppr.federation.averaging import Update
 from tppr.federation.roles import Common, Method, Task
@@ -23,9 +26,6 @@ from tppr.methods.lander import (
     LanderSite,
     LanderState,
 )
-from tppr.models.prompted import PROMPTS
-from tppr.models.subspace import RankRule, block_moments, protected_directions, remove_protected
-from tppr.models.vit import PromptedViT
 from tppr.records import Notes, Record, Tensors
 from tppr.settings import Section
 

@@ -8,9 +8,9 @@ from pathlib import Path, PurePath
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from tppr.config import Flat
 from tppr.data.dataset import DataSettings
 from tppr.methods import all_methods
+from tppr.settings_files import Flat
 from tppr.storage.results import Results
 from tppr.storage.run_folder import FREE_TO_CHANGE
 from tppr.text import storable

@@ -13,7 +13,6 @@ import jinja2
 from rich.filesize import decimal
 from torch import Tensor
 
-from tppr.config import Flat
 from tppr.progress import clock
 from tppr.reporting import comparison_figures
 from tppr.reporting.classes import class_results, galleries
@@ -21,6 +20,7 @@ from tppr.reporting.comparison import Comparison, Run, as_text, unfixed
 from tppr.reporting.drawing import Drawing, save, styled
 from tppr.reporting.run_figures import run_figures
 from tppr.reporting.sheets import count, sheets
+from tppr.settings_files import Flat
 from tppr.storage.results import Results
 from tppr.storage.run_folder import PAGE
 from tppr.text import printable, storable

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from rich.filesize import decimal
 
-from tppr.config import Flat
 from tppr.reporting.drawing import BLUE, FULL, GREY, ORANGE, PALE, canvas, label
+from tppr.settings_files import Flat
 from tppr.storage.results import Results
 
 # Beyond these, numbers and names would overlap.

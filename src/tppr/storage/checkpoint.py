@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,14 +10,23 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from tppr.errors import TpprError, first_line
-from tppr.federation.loop import Position
-from tppr.federation.roles import Server
-from tppr.federation.transport import Memories, flat_memories, memories_in
-from tppr.records import Tensors
+from tppr.records import Notes, Record, Tensors
 from tppr.storage.documents import Document
 from tppr.storage.files import tensor_bytes, write_atomically
+from tppr.storage.memories import Memories, flat_memories, memories_in
 
 Account = TypeVar("Account", bound=Document)
+
+
+@dataclass(frozen=True)
+class Position:
+    """All that is needed to go on with a task. Between tasks there is no briefing."""
+
+    state: Record
+    briefing: Record | None = None
+    rounds_done: int = 0
+    notes: Notes = field(default_factory=dict)
+    """What the step that led here has to report."""
 
 
 class Checkpoint:
@@ -46,14 +56,15 @@ class Checkpoint:
         with self._reading(), safe_open(self._state_file, "pt") as file:
             return kind.from_json(file.metadata()["account"], self._state_file)
 
-    def position(self, server: Server) -> Position:
-        device = server.backbone.device
+    def position(
+        self, state_type: type[Record], briefing_type: type[Record], device: torch.device
+    ) -> Position:
         with self._reading():
             tensors, metadata = _read(self._state_file)
-            state = server.state_type.from_tensors(tensors).to(device)
+            state = state_type.from_tensors(tensors).to(device)
             if "rounds_done" not in metadata:
                 return Position(state)
-            briefing = server.briefing_type.from_tensors(_read(self._briefing_file)[0]).to(device)
+            briefing = briefing_type.from_tensors(_read(self._briefing_file)[0]).to(device)
             return Position(state, briefing, int(metadata["rounds_done"]))
 
     def memories(self, device: torch.device) -> Memories:

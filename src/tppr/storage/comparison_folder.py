@@ -9,8 +9,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from tppr.config import Config, Flat, RunSettings
+from tppr.config import Config, RunSettings
 from tppr.errors import TpprError, name_some
+from tppr.settings_files import Flat
 from tppr.storage.documents import Document
 from tppr.storage.files import holds_anything, write_atomically
 from tppr.storage.run_folder import RunFolder, identity

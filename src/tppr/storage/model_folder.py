@@ -7,19 +7,16 @@ the whole model at once. It also holds the card of the version before, for `rest
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import safetensors.torch
 from pydantic import BaseModel, Field
-from torch import Tensor
 
 from tppr.errors import TpprError
-from tppr.models.backbone import Backbone
-from tppr.models.calibration import CalibrationSums
 from tppr.records import Record, Tensors
+from tppr.settings_files import Flat, flatten
 from tppr.storage.documents import Document, Hex256
 from tppr.storage.files import holds_anything, tensor_bytes, write_atomically
 
@@ -30,20 +27,9 @@ Part = Literal["classifier", "state", "history"]
 """What predicts, what the method needs to go on learning, and a `History`."""
 
 
-@dataclass(frozen=True)
-class History(Record):
-    digests: Tensor
-    """A 64-bit hash of each image taught, so that none counts twice."""
-    calibration: CalibrationSums
-
-
 class BackboneCard(BaseModel):
     name: str
     sha256: str
-
-    @classmethod
-    def of(cls, backbone: Backbone) -> Self:
-        return cls(name=backbone.name, sha256=backbone.sha256)
 
 
 class Preprocessing(BaseModel):
@@ -53,14 +39,6 @@ class Preprocessing(BaseModel):
     resample: Literal["bicubic"] = "bicubic"
     mean: list[float]
     std: list[float]
-
-    @classmethod
-    def of(cls, backbone: Backbone) -> Self:
-        mean, std = (
-            [round(value, 6) for value in tensor.flatten().tolist()]
-            for tensor in (backbone.pixel_mean, backbone.pixel_std)
-        )
-        return cls(image_size=backbone.image_size, mean=mean, std=std)
 
 
 class TaskCard(BaseModel):
@@ -93,19 +71,6 @@ class ModelCard(Document):
 
     def file_name(self, part: Part) -> str:
         return f"{part}-{self.sha256.get(part, '')[:12]}.safetensors"
-
-    def check_backbone(self, backbone: Backbone) -> None:
-        if backbone.sha256 != self.backbone.sha256:
-            raise TpprError(
-                f"The backbone '{backbone.name}' has other weights ({backbone.sha256[:12]}…) "
-                f"than this model was taught on ({self.backbone.sha256[:12]}…). "
-                "Give a folder with those weights as --backbone."
-            )
-        if Preprocessing.of(backbone) != self.preprocessing:
-            raise TpprError(
-                f"The backbone '{backbone.name}' has other pixel statistics than this model was "
-                "taught on. Check its preprocessor_config.json."
-            )
 
 
 def save_model(folder: Path, card: ModelCard, parts: Mapping[Part, Record | Tensors]) -> None:
@@ -145,6 +110,16 @@ def swap_with_previous(folder: Path) -> None:
 
 def without_previous(card: ModelCard) -> ModelCard:
     return card.model_copy(update={"previous": None})
+
+
+def settings_of(card: ModelCard) -> Flat:
+    return flatten(card.settings) | {
+        "method": card.method,
+        "backbone": card.backbone.name,
+        "image_size": card.preprocessing.image_size,
+        "seed": card.seed,
+        "min_count": card.min_count,
+    }
 
 
 def find_card(folder: Path) -> ModelCard | None:

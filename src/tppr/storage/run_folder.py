@@ -9,10 +9,10 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from tppr.config import Config, Flat, RunSettings, defaults_behind, flatten, read_file, resolve
-from tppr.data.images import ImageSet
+from tppr.config import Config, RunSettings, defaults_behind, resolve
 from tppr.errors import TpprError, first_line, name_some
 from tppr.settings import whole_as_int
+from tppr.settings_files import Flat, flatten, read_file
 from tppr.storage.checkpoint import Checkpoint
 from tppr.storage.files import holds_anything, tensor_bytes, write_atomically
 from tppr.storage.results import Results
@@ -77,11 +77,11 @@ class RunFolder:
         if not self.config_file.exists():
             write_atomically(self.config_file, tomli_w.dumps(config.as_table()).encode())
 
-    def write_synthetic(self, task: int, sample: ImageSet) -> None:
+    def write_synthetic(self, task: int, images: Tensor, labels: Tensor) -> None:
         """Some images that were replayed in a task, counted from 1."""
         file = self._synthetic_file(task)
         file.parent.mkdir(exist_ok=True)
-        write_atomically(file, tensor_bytes(vars(sample)))
+        write_atomically(file, tensor_bytes({"images": images, "labels": labels}))
 
     def read_results(self) -> Results | None:
         """None until the run has finished."""

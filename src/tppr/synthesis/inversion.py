@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tppr.data.transforms import Augmentation, augment, to_uint8
 from tppr.errors import Diverged
-from tppr.models.networks import Teacher
+from tppr.network import Teacher
 from tppr.records import Tensors
 from tppr.synthesis.generator import GeneratorSettings
 from tppr.synthesis.losses import NormLoss, adversarial_loss

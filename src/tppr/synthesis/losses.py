@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tppr.models.distillation import kl_divergence
-from tppr.models.resnet import NormInput
+from tppr.encoders.resnet import NormInput
+from tppr.heads.distillation import kl_divergence
 
 _BLUR_SIDE, _BLUR_VARIANCE = 5, 2.0
 _TINY = 1e-8

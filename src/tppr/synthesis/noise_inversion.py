@@ -9,8 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from tppr.models.networks import Teacher
-from tppr.models.prompted import HEAD
+from tppr.adapters.prompts import HEAD
+from tppr.network import Teacher
 from tppr.synthesis.generator import LATENT, decoder
 from tppr.synthesis.inversion import BETAS, Inversion, InversionSettings
 from tppr.synthesis.student import Student

@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.prompts import HEAD
 from tppr.federation.training import Optimizer, trainable
-from tppr.models.anchored import TEXT_MAP, mapped_to_text, new_text_map
-from tppr.models.distillation import kl_divergence
-from tppr.models.networks import Teacher
-from tppr.models.prompted import HEAD
+from tppr.heads.distillation import kl_divergence
+from tppr.heads.text_map import TEXT_MAP, mapped_to_text, new_text_map
+from tppr.network import Teacher
 from tppr.settings import Section
 
 _MOMENTUM = 0.9

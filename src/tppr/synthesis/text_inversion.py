@@ -5,8 +5,8 @@ from pydantic import Field
 from torch import Tensor
 
 from tppr.data.transforms import resize
-from tppr.models.anchored import Anchors, mapped_to_text
-from tppr.models.networks import Teacher
+from tppr.heads.text_map import Anchors, mapped_to_text
+from tppr.network import Teacher
 from tppr.synthesis.generator import TextGenerator
 from tppr.synthesis.inversion import Inversion, InversionSettings
 from tppr.synthesis.student import Student

@@ -1,0 +1,1 @@
+"""What trains inside an encoder."""

@@ -1,0 +1,54 @@
+"""A body as FedWeIT sees it: layers of channels, and a rest that belongs to no layer.
+
+On a ResNet a layer is a convolution, and the rest is BatchNorm's. On a ViT a layer is a block's
+prompts, a channel one of their dimensions, and there is no rest.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tppr.network import Network, PromptedNetwork, ScratchNetwork
+
+
+class Layers:
+    """Works on vectors that hold every layer, channel after channel."""
+
+    def __init__(self, network: Network) -> None:
+        if isinstance(network, PromptedNetwork):
+            backbone = network.backbone
+            self._shapes = [(backbone.width, network.settings.prompts)] * backbone.depth
+        else:
+            assert isinstance(network, ScratchNetwork)
+            self._shapes = [(out, math.prod(more)) for out, *more in network.backbone.kernel_shapes]
+        self._prompts = isinstance(network, PromptedNetwork)
+        self._sizes = [math.prod(shape) for shape in self._shapes]
+        self._channels = [channels for channels, _ in self._shapes]
+        self.count, self.channels = len(self._shapes), sum(self._channels)
+
+    def from_body(self, body: Tensor) -> tuple[Tensor, Tensor]:
+        """The layers' vector, and the rest."""
+        flat = body.mT.flatten() if self._prompts else body
+        return flat[: sum(self._sizes)], flat[sum(self._sizes) :]
+
+    def to_body(self, vector: Tensor, rest: Tensor) -> Tensor:
+        flat = torch.cat([vector, rest])
+        return flat.view(self.count, *self._shapes[0]).mT if self._prompts else flat
+
+    def spread(self, by_channel: Tensor) -> Tensor:
+        """Give each entry its channel's value."""
+        parts = zip(by_channel.split(self._channels), self._shapes, strict=True)
+        return torch.cat([own[:, None].expand(shape).flatten() for own, shape in parts])
+
+    def mix(self, shares: Tensor, vectors: Tensor) -> Tensor:
+        """Σ_j shares[layer, j] · vectors[j], layer by layer."""
+        parts = zip(shares, vectors.split(self._sizes, dim=1), strict=True)
+        return torch.cat([own @ layer for own, layer in parts])
+
+    def largest(self, by_channel: Tensor, share: float) -> Tensor:
+        """1 for that share of each layer's channels with the largest magnitude, else 0."""
+        ranks = (
+            own.abs().argsort(stable=True).argsort() for own in by_channel.split(self._channels)
+        )
+        return torch.cat([own >= int((1 - share) * len(own)) for own in ranks]).to(by_channel)

@@ -1,0 +1,78 @@
+"""Put a method, a backbone and their settings together, for simulating and for teaching alike."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from tppr.config import Config
+from tppr.devices import pick_device
+from tppr.encoders.encoder import Encoder
+from tppr.encoders.loading import load_encoder
+from tppr.errors import Diverged
+from tppr.federation.roles import Common, Shard, Task
+from tppr.federation.transport import InProcessTransport, Traffic
+from tppr.heads.classifier import Classifier
+from tppr.methods import find_method
+from tppr.records import Record, Tensors
+from tppr.storage.checkpoint import Checkpoint, Position
+from tppr.storage.memories import Memories, flat_memories, memories_in
+from tppr.storage.model_folder import ModelCard, TaskCard
+
+
+class Federation:
+    """A method's server, and its sites in this process."""
+
+    def __init__(
+        self, config: Config[Any], backbone: Encoder | None = None, serves: bool = True
+    ) -> None:
+        setup = config.general
+        self.config = config
+        self.method = find_method(setup.method)
+        self.backbone = backbone or load_encoder(
+            setup.backbone, setup.image_size, pick_device(setup.device), setup.precision
+        )
+        common = Common(self.backbone, setup.seed)
+        if serves:  # a site on its own host lacks what only the server needs, such as text encoders
+            self.server = self.method.server(config.method, common)
+        self.make_site = partial(self.method.site, config.method, common)
+        self.memories: Memories = {}
+
+    def transport(
+        self, task: Task, shards: Sequence[Shard], traffic: Traffic
+    ) -> InProcessTransport:
+        resident = [Shard(shard.site, shard.data.to(self.backbone.device)) for shard in shards]
+        return InProcessTransport(self.make_site, task, resident, traffic, self.memories)
+
+    def logits(self, classifier: Classifier, images: Tensor) -> Tensor:
+        logits = classifier.classify(partial(self.backbone.features, images)).cpu()
+        if not logits.isfinite().all():  # a last, huge step leaves the weights themselves finite
+            raise Diverged("in the last round")
+        return logits
+
+    def stored(self, state: Record) -> Tensors:
+        """A model folder's "state" part: all that these sites and their server need to go on."""
+        return state.to_tensors() | flat_memories(self.memories)
+
+    def take_up(self, stored: Tensors) -> Record:
+        """Give the sites their memories back, and return the server's state."""
+        self.memories = memories_in(stored, self.backbone.device)
+        return self.server.state_type.from_tensors(stored).to(self.backbone.device)
+
+    def resume(self, checkpoint: Checkpoint) -> Position:
+        server, device = self.server, self.backbone.device
+        self.memories = checkpoint.memories(device)
+        return checkpoint.position(server.state_type, server.briefing_type, device)
+
+    def card(self, tasks: list[TaskCard], **more: Any) -> ModelCard:
+        return ModelCard(
+            backbone=self.backbone.card,
+            preprocessing=self.backbone.preprocessing,
+            method=self.config.general.method,
+            seed=self.config.general.seed,
+            min_count=self.config.general.min_count,
+            settings=self.config.method.model_dump(),
+            tasks=tasks,
+            **more,
+        )

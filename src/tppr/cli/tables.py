@@ -1,0 +1,85 @@
+"""Results as tables for a terminal."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Group
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from tppr.inference.evaluation import ClassScore, Evaluation
+from tppr.lessons.inspection import ModelInfo
+from tppr.progress import clock
+from tppr.reporting.comparison import Comparison
+from tppr.reporting.sheets import full_sheet
+from tppr.storage.results import Results
+from tppr.text import printable
+
+
+def _table(headers: list[str], rows: Iterable[Iterable[object]], left: int = 1) -> Table:
+    """The first `left` columns hold names, the others figures."""
+    table = Table(box=box.SIMPLE_HEAD)
+    for column, header in enumerate(headers):
+        table.add_column(header, justify="left" if column < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    return table
+
+
+def run_summary(results: Results) -> Table:
+    forgetting = "n/a" if results.forgetting is None else f"{results.forgetting:.2f}"
+    rows = {
+        "Final accuracy (%)": f"{results.final_accuracy:.2f}",
+        "Mean accuracy (%)": f"{results.mean_accuracy:.2f}",
+        "Forgetting (points)": forgetting,
+        "Traffic up": decimal(results.bytes_up),
+        "Traffic down": decimal(results.bytes_down),
+        "Time": clock(results.seconds),
+    }
+    return _table(["Method", results.method], rows.items())
+
+
+def comparison_summary(comparison: Comparison) -> Table:
+    sheet = full_sheet(comparison)
+    table = _table(sheet.headers, sheet.rows, sheet.left)
+    table.collapse_padding, table.pad_edge = True, False  # to fit 80 columns
+    for column in table.columns[sheet.left :]:
+        column.no_wrap = True
+    return table
+
+
+def model_summary(info: ModelInfo) -> Group:
+    rows = (
+        (
+            own.name,
+            own.images,
+            own.task,
+            f"{own.learned_at.astimezone():%Y-%m-%d %H:%M}" if own.learned_at else "in a run",
+        )
+        for own in info.classes
+    )
+    facts = (
+        f"Method: {info.method}, on {printable(info.backbone)} at {info.image_size} px\n"
+        f"Classes: {len(info.classes)}   Lessons: {info.tasks}   "
+        f"Scores: {'calibrated' if info.calibrated else 'not calibrated'}   "
+        f"Previous version: {'kept' if info.can_restore else 'none'}"
+    )
+    return Group(Text(facts), _table(["Class", "Images", "Lesson", "Learned"], rows))
+
+
+def scores_table(heading: str, scores: dict[str, ClassScore]) -> Table:
+    rows = ((name, own.images, f"{own.accuracy:.1f}") for name, own in scores.items())
+    return _table([heading, "Images", "Accuracy (%)"], rows)
+
+
+def evaluation_summary(result: Evaluation) -> Group:
+    headline = (
+        f"Accuracy: {result.accuracy:.1f} % of {result.images} images   "
+        f"Calibration error: {result.calibration_error:.3f}"
+    )
+    tables = [scores_table("Class", result.per_class)]
+    if result.confusions:
+        mistakes = ((own.label, own.predicted, own.images) for own in result.confusions)
+        tables.append(_table(["Class", "Taken for", "Images"], mistakes, left=2))
+    return Group(Text(headline), *tables)

@@ -1,0 +1,1 @@
+"""Flower's processes as the network. No other package imports Flower."""

@@ -1,0 +1,103 @@
+"""A site's end of Flower: keep a SuperNode running, and answer the messages that it fetches."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import NoReturn
+
+import httpx
+from flwr.app import Message
+from flwr.common.constant import SubStatus
+from flwr.supercore.constant import TaskType
+from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
+
+from tppr.deployment.flower.processes import LOOPBACK, Child, flower_program, free_port, running
+from tppr.deployment.flower.runtime import Runtime, unwrap, wrap
+from tppr.deployment.protocol.credentials import write_private
+from tppr.deployment.site.folder import SiteFolder
+from tppr.errors import TpprError
+from tppr.storage.files import exclusive
+
+logger = logging.getLogger(__name__)
+
+Handler = Callable[[bytes], bytes]
+
+_SECONDS_BETWEEN_POLLS = 0.25
+_SECONDS_BETWEEN_STARTS = 5
+# After a power cut the SuperLink refuses a site for a minute, as it still counts as online.
+_SECONDS_OF_REFUSALS = 150
+
+
+def attend(folder: SiteFolder, handle: Handler) -> NoReturn:
+    """Run until interrupted. While the server cannot be reached, the SuperNode keeps trying."""
+    address, first_refusal = folder.invitation.address, None
+    with exclusive(folder.run, known_as=folder.path):
+        logger.info("Connecting to %s as '%s'. Stop with Ctrl-C.", address, folder.request.name)
+        while True:
+            output = _run_supernode(folder, handle).output()
+            if "CERTIFICATE_VERIFY_FAILED" in output:
+                raise TpprError(
+                    f"The server at {address} does not have the certificate of this site's "
+                    "invitation. Nothing was sent to it."
+                )
+            if _has_connected(output):
+                logger.warning("The connection has ended. Connecting again.")
+                first_refusal = None
+            elif first_refusal is None:
+                logger.warning("%s Trying again for two minutes.", _refusal(folder, output))
+                first_refusal = time.monotonic()
+            elif time.monotonic() - first_refusal > _SECONDS_OF_REFUSALS:
+                raise TpprError(_refusal(folder, output))
+            time.sleep(_SECONDS_BETWEEN_STARTS if first_refusal else 0)
+
+
+def _has_connected(output: str) -> bool:
+    return "SuperNode ID" in output
+
+
+def _refusal(folder: SiteFolder, output: str) -> str:
+    if "Failed to activate" in output:
+        return "The federation refuses this site: it is not admitted, or is connected already."
+    return f"Cannot connect. Check this host's clock, and the log in '{folder.run}'."
+
+
+def _run_supernode(folder: SiteFolder, handle: Handler) -> Child:
+    """Return when it has ended."""
+    port, secret = free_port(), secrets.token_hex()
+    write_private(folder.run / "secret", secret.encode())
+    (folder.run / "ca.crt").write_text(folder.invitation.authority)
+    command = [
+        flower_program("flower-supernode"),
+        *("--superlink", folder.invitation.address, "--root-certificates", "ca.crt"),
+        *("--auth-supernode-private-key", "../identity.key"),
+        *("--host", LOOPBACK, "--port", str(port)),
+        *("--isolation", "process", "--superexec-auth-secret-file", "secret"),
+    ]
+    with running(command, folder.run) as node, closing(Runtime(port, secret, None)) as runtime:
+        warned = False
+        while node.alive and not _has_connected(output := node.output()):
+            if not warned and output.count("retrying in") > 2:
+                logger.warning("Cannot reach %s. Trying on.", folder.invitation.address)
+                warned = True
+            time.sleep(1)
+        if node.alive:
+            logger.info("Connected. Waiting for a task.")
+        # Without a reply a SuperNode waits for ever, so after any failure here it starts anew.
+        with suppress(httpx.HTTPError):
+            while node.alive:
+                if token := runtime.acquire(TaskType.CLIENT_APP).token:
+                    _answer(runtime, token, handle)
+                time.sleep(_SECONDS_BETWEEN_POLLS)
+    return node
+
+
+def _answer(runtime: Runtime, token: str, handle: Handler) -> None:
+    with runtime.working_on(token) as client:
+        try:
+            message, context, _, _ = pull_task_input(client)
+        except RuntimeError:  # the SuperNode gave up on fetching the message, and has moved on
+            return
+        push_message(client, Message(wrap(handle(unwrap(message))), reply_to=message), context)
+        push_task_output(client, None, SubStatus.COMPLETED, "")

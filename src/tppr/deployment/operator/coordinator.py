@@ -1,0 +1,252 @@
+"""Ask the sites, check what each says, and decide whether enough of them have answered."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import torch
+from pydantic import ValidationError
+from rich.filesize import decimal
+from safetensors import SafetensorError
+
+from tppr.deployment.operator.folder import Roster
+from tppr.deployment.protocol import messages
+from tppr.deployment.protocol.link import Link, NoReply
+from tppr.deployment.protocol.messages import MASKED, PROBLEMS, Header, Reply, unpack
+from tppr.errors import TpprError
+from tppr.privacy.masks import FEWEST_SITES, MaskedTotal, Masking
+from tppr.records import Record, Tensors, Total
+
+logger = logging.getLogger(__name__)
+
+HEADER_BYTES = 2**16
+# Long enough for a killed site to be restarted and let in again.
+_SECONDS_OF_GRACE = 90
+_SECONDS_BETWEEN_REMINDERS = 30
+_MASKED_ATTEMPTS = 3
+_NUMBERS = (torch.float32, torch.float64, torch.int64)
+
+Absences = dict[str, str]
+"""Why each of these sites has no part in a step."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    timeout: float
+    """Seconds that a site has for one step."""
+    quorum: int | None = None
+    """How many sites must answer. None is more than half of those admitted."""
+    masked: bool = False
+
+
+class Refused(Exception):
+    """A reply cannot be used. The message ends a sentence about its site."""
+
+
+class Unfinished(TpprError):
+    def __init__(self, step: str, absences: Absences, rule: str) -> None:
+        causes = "; ".join(f"'{site}' {why}" for site, why in sorted(absences.items()))
+        super().__init__(
+            f"{step} cannot finish: {causes}. {rule} The model is as it was, and the same command "
+            "goes on from here."
+        )
+
+
+class _DroppedOut(Exception):
+    pass
+
+
+class Coordinator:
+    """The admitted sites, for the length of one command."""
+
+    def __init__(self, link: Link, roster: Roster, rules: Rules) -> None:
+        self.roster, self.rules, self._link = roster, rules, link
+        self.sites = list(roster.admitted)
+        self.quorum = rules.quorum or len(self.sites) // 2 + 1
+        if not self.sites:
+            raise TpprError("No site is admitted yet. See: tppr federation admit")
+        if self.quorum > len(self.sites):
+            raise TpprError(
+                f"The quorum is {self.quorum}, but {len(self.sites)} sites are admitted."
+            )
+        self.left_out: Absences = {}
+        self.bytes_up = self.bytes_down = 0
+        self._offline_since: dict[str, float] = {}
+
+    @property
+    def spare(self) -> int:
+        """How many more sites may be missing."""
+        return len(self.sites) - len(self.left_out) - self.quorum
+
+    def leave_out(self, step: str, absences: Absences) -> None:
+        """For the rest of the command."""
+        self.require_quorum(step, absences)
+        self.left_out |= absences
+
+    def require_quorum(self, step: str, absences: Absences) -> None:
+        if len(absences) > self.spare:
+            rule = f"The quorum is {self.quorum} of {len(self.sites)} sites."
+            raise Unfinished(step, self.left_out | absences, rule)
+
+    def ask(
+        self,
+        step: str,
+        sites: Collection[str],
+        order: Callable[[str], bytes],
+        take: Callable[[str, Reply, Tensors], None],
+        spare: int,
+        limit: int = HEADER_BYTES,
+        resend: bool = True,
+    ) -> Absences:
+        """Pass each site's reply to `take`, once, as it arrives. `take` may raise `Refused`.
+
+        A site that comes back is asked again. Up to `spare` sites that stay offline are not
+        waited for beyond a short grace.
+        """
+        self._link.forget()
+        started = reminded = time.monotonic()
+        up, down, timeout = self.bytes_up, self.bytes_down, self.rules.timeout
+        offline, busy, absences = set(sites), set[str](), Absences()
+        while True:
+            for site in sorted(offline & self._link.online() if offline else ()):
+                payload = order(site)
+                self._link.send(site, payload, limit, timeout)
+                self.bytes_down += len(payload)
+                self._offline_since.pop(site, None)
+                offline.remove(site)
+                busy.add(site)
+            for site, outcome in self._link.receive():
+                busy.remove(site)
+                if outcome is NoReply.LOST:
+                    if not resend:
+                        raise _DroppedOut(site)
+                    offline.add(site)
+                    continue
+                try:
+                    take(site, *self._read(outcome, limit))
+                except Refused as refusal:
+                    absences[site] = f"was refused: {refusal}"
+            now = time.monotonic()
+            away = [now - self._offline_since.setdefault(site, now) for site in offline]
+            needed = len(absences) <= spare < len(absences) + len(offline)
+            awaited = needed or min(away, default=_SECONDS_OF_GRACE) < _SECONDS_OF_GRACE
+            if now - started > timeout or not (busy or awaited):
+                break
+            if now - reminded > _SECONDS_BETWEEN_REMINDERS:
+                names = [*sorted(busy), *(f"{site} (offline)" for site in sorted(offline))]
+                logger.info("%s: waiting for %s.", step, ", ".join(names))
+                reminded = now
+        absences |= dict.fromkeys(offline, "is offline")
+        absences |= dict.fromkeys(busy, f"did not answer within {timeout:g} s")
+        for site, why in sorted(absences.items()):
+            logger.warning("%s: '%s' %s.", step, site, why)
+        logger.info(
+            "%s: %s; %s up, %s down, %.1f s",
+            step,
+            ", ".join(site for site in sites if site not in absences) or "no site",
+            *(decimal(self.bytes_up - up), decimal(self.bytes_down - down), now - started),
+        )
+        return absences
+
+    def _read(self, outcome: bytes | NoReply, limit: int) -> tuple[Reply, Tensors]:
+        if isinstance(outcome, NoReply) or len(outcome) > limit:
+            raise Refused(f"its reply is larger than the {decimal(limit)} that it can need")
+        self.bytes_up += len(outcome)
+        try:
+            theirs = Header.model_validate_json(outcome.partition(b"\n")[0]).version
+            if theirs != messages.VERSION:
+                raise Refused(f"it runs tppr {theirs}, and the server {messages.VERSION}")
+            header, tensors = unpack(outcome)
+            reply = Reply.model_validate_json(header)
+        except (ValidationError, SafetensorError, KeyError, ValueError, RuntimeError) as error:
+            raise Refused("its reply is malformed") from error
+        if reply.problem is not None:
+            raise Refused(PROBLEMS.get(reply.problem, PROBLEMS["failed"]))
+        return reply, tensors
+
+    def add_up(
+        self,
+        step: str,
+        sites: Collection[str],
+        order: Callable[[str, Masking | None], bytes],
+        blank: Record,
+        check: Callable[[str | None, Record], str | None],
+        spare: int,
+    ) -> tuple[Record, Absences]:
+        """The sum of the replies that have the shapes of `blank`, and pass `check`.
+
+        `check` gets a site and its reply, or under masks None and the total, and names a fault.
+        """
+        like, total = blank.to_tensors(), Total()
+        limit = HEADER_BYTES + sum(8 * tensor.numel() + 256 for tensor in like.values())
+        if self.rules.masked:
+            summed = blank.from_tensors(self._add_up_masked(step, sites, order, like, limit))
+            if fault := check(None, summed):
+                raise TpprError(
+                    f"{step}: the masked total cannot be right ({fault}), and the masks hide "
+                    "which site is at fault. The model is as it was."
+                )
+            return summed, {}
+
+        def take(site: str, _: Reply, tensors: Tensors) -> None:
+            _check_form(tensors, like, _NUMBERS)
+            if not all(tensor.isfinite().all() for tensor in tensors.values()):
+                raise Refused(PROBLEMS["non-finite"])
+            reply = blank.from_tensors({name: own.double() for name, own in tensors.items()})
+            if fault := check(site, reply):
+                raise Refused(fault)
+            total.add(reply)
+
+        spare = min(spare, len(sites) - 1)
+        absences = self.ask(step, sites, lambda site: order(site, None), take, spare, limit)
+        if len(absences) == len(sites):
+            raise Unfinished(step, absences, "No other site has images for it.")
+        self.require_quorum(step, absences)
+        return total.result(), absences
+
+    def _add_up_masked(
+        self,
+        step: str,
+        sites: Collection[str],
+        order: Callable[[str, Masking | None], bytes],
+        like: Tensors,
+        limit: int,
+    ) -> Tensors:
+        """Never again without a site: the difference of two totals would be that site's part."""
+        if len(sites) < FEWEST_SITES:
+            raise TpprError(
+                f"A masked sum needs at least {FEWEST_SITES} sites that take part; here "
+                f"{len(sites)} do: {', '.join(sites)}. The model is as it was."
+            )
+
+        def attempt() -> Tensors:
+            total, admitted = MaskedTotal(like), self.roster.admitted
+            masking = Masking.fresh((admitted[site].mask_key for site in sites), total.length)
+            form = {MASKED: torch.empty(total.length, device="meta")}
+
+            def take(site: str, _: Reply, tensors: Tensors) -> None:
+                _check_form(tensors, form, [torch.int64])
+                total.add(tensors[MASKED])
+
+            if absences := self.ask(
+                step, sites, lambda site: order(site, masking), take, 0, limit, resend=False
+            ):
+                raise Unfinished(step, absences, "A masked sum needs every site.")
+            return total.result()
+
+        for _ in range(_MASKED_ATTEMPTS):
+            try:
+                return attempt()
+            except _DroppedOut as drop:
+                site = str(drop)
+                logger.warning("%s: '%s' dropped out, which aborts this masked sum.", step, site)
+        raise Unfinished(step, {site: "keeps dropping out"}, "A masked sum needs every site.")
+
+
+def _check_form(tensors: Tensors, like: Tensors, types: Collection[torch.dtype]) -> None:
+    if tensors.keys() != like.keys():
+        raise Refused("its reply has other tensors than this step asks for")
+    for name, tensor in tensors.items():
+        if tensor.shape != like[name].shape or tensor.dtype not in types:
+            raise Refused(f"its '{name}' has the wrong shape or type of number")

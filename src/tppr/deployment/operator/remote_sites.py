@@ -1,0 +1,169 @@
+"""A lesson's sites on other hosts, and the transport that reaches them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tppr.assembly import Federation
+from tppr.data.names import ClassIndex
+from tppr.deployment.operator.coordinator import Absences, Coordinator
+from tppr.deployment.protocol.messages import (
+    Calibrate,
+    ClassCounts,
+    Count,
+    DataSummary,
+    Round,
+    pack,
+    type_name,
+)
+from tppr.federation.averaging import Update
+from tppr.federation.new_images import Split
+from tppr.federation.roles import Task
+from tppr.federation.transport import Transport
+from tppr.heads.calibration import CalibrationSums
+from tppr.heads.classifier import Classifier
+from tppr.lessons.lesson import Lesson
+from tppr.privacy.masks import Masking
+from tppr.records import Record, Total, prefixed
+
+MOST_IMAGES = 10**9
+
+
+class BeginAgain(Exception):
+    """The lesson cannot go on without these sites, but may begin again without them."""
+
+    def __init__(self, step: str, absences: Absences) -> None:
+        self.step, self.absences = step, absences
+
+
+class RemoteSites:
+    def __init__(
+        self, lesson: Lesson, coordinator: Coordinator, summaries: dict[str, DataSummary]
+    ) -> None:
+        self.coordinator, self._summaries = coordinator, summaries
+        classes = ClassIndex(lesson.known)
+        self._labels = {site: set(map(classes.add, own.classes)) for site, own in summaries.items()}
+        self.task = lesson.task(classes.names, set().union(*self._labels.values()))
+        fingerprints = [summary.fingerprint for summary in summaries.values()]
+        self.job = lesson.job(
+            self.task, fingerprints, list(map(coordinator.roster.numbers.get, summaries))
+        )
+        self.header: dict[str, Any] = {
+            "job": self.job,
+            "task": self.task,
+            "summaries": fingerprints,
+        }
+        # Each site keeps its own: a digest lets anyone who has an image check that it was taught.
+        self.digests: list[int] = []
+        self.sizes: dict[str | None, dict[Split, int]] = {}
+        """By site, or under masks for None: all of them together."""
+        reported = self._count()
+        self.images = {label: int(reported.counts[label]) for label in self.task.current}
+        self.held = int(reported.held)
+
+    def _count(self) -> ClassCounts:
+        def check(site: str | None, reported: Any) -> str | None:
+            if fault := reported.fault(MOST_IMAGES):
+                return fault
+            offered = self._labels[site] if site else set(self.task.current)
+            if set(reported.counts.nonzero()[:, 0].tolist()) != offered:
+                return "its counts are not of the classes that it named"
+            images, held = int(reported.counts.sum()), int(reported.held)
+            self.sizes[site] = {"all": images, "train": images - held, "held_out": held}
+            return None if held < images else "it holds out all of its images"
+
+        total, absences = self.coordinator.add_up(
+            "Counting",
+            self._summaries,
+            lambda _, masking: pack(Count(**self.header, masking=masking)),
+            ClassCounts(torch.zeros(self.task.classes), torch.zeros(())),
+            check,
+            self.coordinator.spare,
+        )
+        if absences:
+            raise BeginAgain("Counting", absences)
+        assert isinstance(total, ClassCounts)
+        return total
+
+    def add_up(
+        self,
+        step: str,
+        split: Split,
+        order: Callable[[str, Masking | None], bytes],
+        blank: Record,
+        spare: int,
+    ) -> tuple[Record, Absences]:
+        """Over the sites with images in the split. Under masks the others send zeros."""
+        sites = [
+            own
+            for own in self._summaries
+            if self.coordinator.rules.masked or self.sizes[own][split]
+        ]
+        return self.coordinator.add_up(
+            step, sites, order, blank, lambda site, own: own.fault(self.sizes[site][split]), spare
+        )
+
+    def transport(
+        self, federation: Federation, task: Task, split: Split, blank: Callable[[int], Record]
+    ) -> Transport:
+        federation.memories.clear()  # of sites that were played in one process, not of these
+        return _RemoteTransport(self, federation, task, split, blank)
+
+    def calibrate(self, classifier: Classifier, sums: CalibrationSums) -> CalibrationSums:
+        def order(site: str, masking: Masking | None) -> bytes:
+            return pack(Calibrate(**self.header, masking=masking), classifier.to_tensors())
+
+        blank, total = CalibrationSums.empty(), Total()
+        total.add(sums)
+        total.add(self.add_up("Calibrating", "held_out", order, blank, self.coordinator.spare)[0])
+        return CalibrationSums.from_tensors(total.result().to_tensors())
+
+
+class _RemoteTransport:
+    def __init__(
+        self,
+        sites: RemoteSites,
+        federation: Federation,
+        task: Task,
+        split: Split,
+        blank: Callable[[int], Record],
+    ) -> None:
+        self._sites, self._split, self._blank = sites, split, blank
+        self._rounds = federation.server.rounds(task)
+        self._header: dict[str, Any] = sites.header | {"task": task}
+        self._settings = federation.config.as_table()
+        self._briefed: set[str] = set()
+
+    def exchange(self, briefing: Record, round_index: int, request: Record) -> Record:
+        asked = set()
+
+        def order(site: str, masking: Masking | None) -> bytes:
+            header = Round(
+                **self._header,
+                settings=self._settings,
+                masking=masking,
+                split=self._split,
+                index=round_index,
+                request_type=type_name(type(request)),
+            )
+            tensors = prefixed("request", request.to_tensors())
+            if site not in self._briefed:
+                header.briefing_type = type_name(type(briefing))
+                tensors |= prefixed("briefing", briefing.to_tensors())
+            asked.add(site)
+            return pack(header, tensors)
+
+        blank, held = self._blank(round_index), self._split == "held_out"
+        step = "Adding the held-out images" if held else f"Round {round_index + 1}/{self._rounds}"
+        # An average is whole over any sites. Statistics must be of the same images each time, and
+        # a site that misses the first round might never give anything for its classes.
+        first = round_index == 0 and not held
+        averaged = isinstance(blank, Update)
+        # Beginning again costs little at first. Later, a site is worth the whole time-out.
+        spare = self._sites.coordinator.spare if first or averaged else 0
+        total, absences = self._sites.add_up(step, self._split, order, blank, spare)
+        if absences and (first or not averaged):
+            raise BeginAgain(step, absences)
+        self._briefed |= asked - absences.keys()
+        return total

@@ -1,0 +1,1 @@
+"""What the operator and the sites both know: keys, documents and messages."""

@@ -1,0 +1,1 @@
+"""A site's end: its folder, and its answers to orders."""

@@ -1,0 +1,1 @@
+"""Pretrained weights, their preprocessing, and which activations are read out."""

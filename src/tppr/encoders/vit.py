@@ -1,0 +1,152 @@
+"""A frozen ViT with deep prompts (Jia et al., "Visual Prompt Tuning", ECCV 2022).
+
+Shapes: B images, T tokens, U blocks, L prompts, S sets of prompts, D width.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tppr.encoders.encoder import BODY, Encoder
+from tppr.encoders.vit_block import PromptedBlock
+from tppr.encoders.vit_checkpoint import Pretrained
+from tppr.encoders.workers import run_in_parts
+from tppr.errors import TpprError
+from tppr.records import Tensors
+
+# Tokens for one thread at a time: enough for full-speed products, few enough for its cache.
+_MOST_TOKENS_PER_THREAD = 650
+_FEWEST_TOKENS_PER_THREAD = 128
+# Keeps a GPU busy, and with gradients takes about 5 GB on ViT-B in bf16.
+_TOKENS_PER_GPU_PASS = 16384
+
+
+class PromptedViT(Encoder):
+    """Maps images and prompts to the final class token."""
+
+    patch_weight: Tensor
+    patch_offsets: Tensor
+    class_token: Tensor
+    final_gain: Tensor
+    final_bias: Tensor
+    sites_share_passes = True
+
+    def __init__(
+        self, pretrained: Pretrained, image_size: int, dtype: torch.dtype = torch.float32
+    ) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.name = pretrained.name
+        self.sha256 = pretrained.sha256
+        self.image_size = image_size
+        self.width, _, self.patch_size, _ = pretrained.patches.weight.shape
+        self.depth = len(pretrained.blocks)
+        self.norm_eps = pretrained.norm_eps
+        self.grid, remainder = divmod(image_size, self.patch_size)
+        self.tokens = self.grid**2 + 1
+        if remainder:
+            below = max(self.grid, 1) * self.patch_size
+            raise TpprError(
+                f"image_size must be a multiple of {self.patch_size}, the patch size of "
+                f"'{self.name}'; got {image_size}. Try {below} or {below + self.patch_size}."
+            )
+        self.blocks = nn.ModuleList(
+            PromptedBlock(block, pretrained.heads, self.norm_eps) for block in pretrained.blocks
+        ).to(dtype)
+        positions = _fit_positions(pretrained.positions[1:], self.grid)
+        constants = {
+            "pixel_mean": torch.tensor(pretrained.pixel_mean).view(3, 1, 1),
+            "pixel_std": torch.tensor(pretrained.pixel_std).view(3, 1, 1),
+            "patch_weight": pretrained.patches.weight.flatten(1).T,
+            "patch_offsets": positions + pretrained.patches.bias,
+            "class_token": pretrained.class_token + pretrained.positions[0],
+            "final_gain": pretrained.final_norm.weight,
+            "final_bias": pretrained.final_norm.bias,
+        }
+        for name, tensor in constants.items():
+            self.register_buffer(name, tensor.clone(memory_format=torch.contiguous_format))
+
+    @property
+    def no_prompts(self) -> Tensor:
+        return torch.zeros(self.depth, 0, self.width, device=self.device)
+
+    @property
+    def images_per_pass(self) -> int:
+        if self.device.type != "cpu":
+            return max(1, _TOKENS_PER_GPU_PASS // self.tokens)
+        return torch.get_num_threads() * max(1, _MOST_TOKENS_PER_THREAD // self.tokens)
+
+    def forward(
+        self, inputs: Tensor, prompts: Tensor, counts: Sequence[int] | None = None
+    ) -> Tensor:
+        """Features (B, D) of prepared inputs under prompts (U, L, D); L may be 0.
+
+        Several sites share one pass by giving prompts (S, U, L, D) and how many of the inputs,
+        in order, belong to each.
+        """
+        if counts is None:
+            prompts, counts = prompts[None], [len(inputs)]
+        owners = (owner for owner, count in enumerate(counts) for _ in range(count))
+        parts = inputs.tensor_split(self._count_parts(len(inputs)))
+        jobs = [partial(self._encode, counts=Counter(islice(owners, len(p)))) for p in parts]
+        return jobs[0](inputs, prompts) if len(jobs) == 1 else run_in_parts(jobs, parts, prompts)
+
+    def encode(self, inputs: Tensor, body: Tensor) -> Tensor:
+        return self._encode(inputs, body[None], {0: inputs.shape[0]})
+
+    def training_features(
+        self, inputs: Sequence[Sequence[Tensor]], weights: Sequence[Tensors]
+    ) -> Sequence[Tensor]:
+        counts = [sum(map(len, groups)) for groups in inputs]
+        joined = torch.cat([group for groups in inputs for group in groups])
+        return self(joined, torch.stack([own[BODY] for own in weights]), counts).split(counts)
+
+    @torch.no_grad()
+    def patch_tokens(self, images: Tensor, prompts_ULD: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yield a block's index and patch tokens (rows, D) that enter it, pass by pass."""
+        for part in images.split(self.images_per_pass):
+            tokens_BTD = self._embed(self.prepare(part))
+            for index, block in enumerate(self.blocks):
+                yield index, tokens_BTD[:, 1:].flatten(0, 1)
+                if index < self.depth - 1:
+                    with self._autocast():
+                        tokens_BTD = block(tokens_BTD, prompts_ULD[None, index], [len(part)], False)
+
+    def _count_parts(self, images: int) -> int:
+        threads = torch.get_num_threads() if self.device.type == "cpu" else 1
+        if threads == 1 or images // threads * self.tokens < _FEWEST_TOKENS_PER_THREAD:
+            return 1
+        return min(images, threads * math.ceil(images / self.images_per_pass))
+
+    def _encode(self, inputs: Tensor, prompts_SULD: Tensor, counts: dict[int, int]) -> Tensor:
+        """`forward` on the calling thread. `counts` says how many inputs read each set."""
+        tokens_BTD = self._embed(inputs)
+        own_SULD = prompts_SULD[min(counts) : max(counts) + 1]
+        with self._autocast():
+            for block, prompts_SLD in zip(self.blocks, own_SULD.unbind(1), strict=True):
+                class_only = block is self.blocks[-1]
+                tokens_BTD = block(tokens_BTD, prompts_SLD, list(counts.values()), class_only)
+        return F.layer_norm(
+            tokens_BTD[:, 0], (self.width,), self.final_gain, self.final_bias, self.norm_eps
+        )
+
+    def _embed(self, inputs: Tensor) -> Tensor:
+        count, grid, patch = inputs.shape[0], self.grid, self.patch_size
+        patches = inputs.reshape(count, 3, grid, patch, grid, patch).permute(0, 2, 4, 1, 3, 5)
+        tokens = patches.reshape(count, grid**2, -1) @ self.patch_weight + self.patch_offsets
+        return torch.cat([self.class_token.expand(count, 1, -1), tokens], dim=1)
+
+
+def _fit_positions(positions_TD: Tensor, grid: int) -> Tensor:
+    """Resample the patches' position embeddings to another grid, as transformers does."""
+    trained_grid = math.isqrt(len(positions_TD))
+    if trained_grid == grid:
+        return positions_TD
+    plane = positions_TD.T.reshape(1, -1, trained_grid, trained_grid)
+    return F.interpolate(plane, (grid, grid), mode="bicubic").flatten(2)[0].T

@@ -1,0 +1,1 @@
+"""Simulated federations: one run, or a grid of them."""

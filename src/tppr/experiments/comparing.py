@@ -1,0 +1,107 @@
+"""A grid of runs, from its file to its table."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tppr.config import RunSettings
+from tppr.data.dataset import select
+from tppr.data.sources import open_source
+from tppr.data.splits import task_sizes
+from tppr.devices import pick_device
+from tppr.encoders.loading import load_encoder
+from tppr.errors import TpprError
+from tppr.experiments.grid import Cell, read_grid
+from tppr.experiments.jobs import Job, do_all
+from tppr.progress import Listener
+from tppr.reporting.comparison import Comparison, qualified, splits_of
+from tppr.reporting.reports import add_comparison_page, add_page, runs_of, write_tables
+from tppr.settings_files import flatten
+from tppr.storage.comparison_folder import ComparisonFolder, Entry, Plan
+from tppr.storage.files import StrPath, exclusive
+from tppr.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def compare(
+    grid: StrPath,
+    *,
+    out: StrPath,
+    settings: Mapping[str, Any] | None = None,
+    only: str | Sequence[str] = (),
+    jobs: int = 1,
+    dry_run: bool = False,
+    progress: Listener | None = None,
+) -> Comparison:
+    """Do those runs of a grid that the folder `out` lacks, and write its tables and report.
+
+    `grid` is a TOML file or a shipped grid's name, and `settings` override its shared settings.
+    `only` keeps the variants or methods so named. `jobs` runs go at once. A failed run does not
+    raise: see the result's `failures`.
+    """
+    if jobs < 1:
+        raise TpprError(f"jobs must be at least 1; got {jobs}.")
+    read = read_grid(os.fspath(grid))
+    folder = ComparisonFolder(Path(out))
+    only = [only] if isinstance(only, str) else only
+    cells = read.cells(flatten(settings or {}), only, folder.defaults())
+    folder.check_fits()
+    plan = Plan(title=read.title, entries=_entries(cells, folder))
+
+    homes = {entry.folder: cell.config for entry, cell in zip(plan.entries, cells, strict=True)}
+    # Seed by seed, so that a whole table exists as early as it can.
+    seeds = list(dict.fromkeys(config.general.seed for config in homes.values()))
+    to_do = [name for name in homes if not folder.run(name).finished]
+    to_do.sort(key=lambda name: seeds.index(homes[name].general.seed))
+    logger.info("Runs: %d, of which %d finished.", len(homes), len(homes) - len(to_do))
+    if dry_run:
+        return Comparison.of(plan.title, runs_of(folder, plan))
+
+    _check_inputs([homes[name].general for name in to_do])
+    with exclusive(folder.path):
+        folder.write_plan(plan)
+        work = [Job(str(folder.run(name).path), homes[name].as_table()) for name in to_do]
+        for job, error in do_all(work, jobs, progress):
+            if error is not None:
+                name = Path(job.folder).name
+                logger.warning("%s failed: %s", name, error)
+                for entry in plan.entries:
+                    entry.error = error if entry.folder == name else entry.error
+                folder.write_plan(plan)
+        comparison = Comparison.of(plan.title, runs_of(folder, plan))
+        write_tables(comparison, folder.path)
+        for run in comparison.runs:
+            if run.results and not (own := RunFolder(run.folder)).page.exists():
+                add_page(own)
+        add_comparison_page(comparison, folder.path)
+    return comparison
+
+
+def _entries(cells: list[Cell], folder: ComparisonFolder) -> list[Entry]:
+    tables = [flatten(cell.config.as_table()) for cell in cells]
+    varied = list(dict.fromkeys(key for cell in cells for key in cell.varied))
+    names = qualified([cell.name for cell in cells], tables, varied)
+    splits = [own[0] if len(own) == 1 else "" for own in splits_of(tables)]
+    rows = zip(names, splits, cells, strict=True)
+    homes = folder.place([(f"{name} {split}", cell.config) for name, split, cell in rows])
+    return [
+        Entry(name=name, folder=home, settings=table)
+        for name, home, table in zip(names, homes, tables, strict=True)
+    ]
+
+
+def _check_inputs(runs: list[RunSettings]) -> None:
+    """A slip in the grid's last row should show now, and not after hours."""
+    for device in {run.device for run in runs}:
+        pick_device(device)
+    for data in dict.fromkeys(run.data for run in runs):
+        with open_source(data) as catalogue:
+            for run in {(run.classes, run.tasks): run for run in runs if run.data == data}.values():
+                task_sizes(len(select(catalogue, run, run.seed).class_names), run.tasks)
+    for backbone, side in dict.fromkeys((run.backbone, run.image_size) for run in runs):
+        load_encoder(backbone, side, torch.device("cpu"), "fp32")

@@ -1,0 +1,77 @@
+"""How long a run will take here, from its listing alone: before any image is decoded."""
+
+import logging
+import time
+from collections import Counter
+
+import torch
+
+from tppr.adapters.prompts import ModelSettings
+from tppr.assembly import Federation
+from tppr.data.catalogue import Catalogue
+from tppr.encoders.encoder import BODY, Encoder
+from tppr.experiments.scenario import plan_tasks
+from tppr.federation.roles import Task
+from tppr.network import network_on
+from tppr.seeding import torch_stream
+from tppr.settings_files import flatten
+
+logger = logging.getLogger(__name__)
+
+# A run that is over within so many trials is not worth timing.
+_TRIALS_WORTH_A_FORECAST = 50
+_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60))
+
+
+def announce_time(federation: Federation, catalogue: Catalogue) -> None:
+    server, backbone, settings = federation.server, federation.backbone, federation.config.general
+    order, tasks = plan_tasks(catalogue.class_names, settings)
+    train, test = (Counter(e.label for e in split) for split in (catalogue.train, catalogue.test))
+    passes = sum(
+        server.cost(task, sum(train[label] for label in order[task.known : task.classes]))
+        + sum(test[label] for label in order[first_scored_anew(federation, task) : task.classes])
+        for task in tasks
+    )
+    if passes < _TRIALS_WORTH_A_FORECAST * 2 * backbone.images_per_pass:
+        return
+    seconds = passes * _seconds_per_pass(backbone, _trains(federation))
+    seconds += sum(server.other_seconds(task, settings.clients) for task in tasks)
+    logger.info(
+        "Expected time for the whole run on this %s: about %s.",
+        *("processor" if backbone.device.type == "cpu" else "GPU", roughly(seconds)),
+    )
+
+
+def first_scored_anew(federation: Federation, task: Task) -> int:
+    """The first class whose test images pass through the backbone after `task`.
+
+    Where nothing trains, the known classes' features come from the cache.
+    """
+    return task.known if federation.config.general.cache and not _trains(federation) else 0
+
+
+def _trains(federation: Federation) -> bool:
+    untrained, settings = federation.method.without_training, flatten(federation.config.as_table())
+    return untrained is None or not untrained.items() <= settings.items()
+
+
+def roughly(seconds: float) -> str:
+    unit, size = next((own for own in _UNITS if seconds >= 2 * own[1]), ("seconds", 1))
+    return f"{float(f'{seconds / size:.2g}'):,g} {unit}"
+
+
+def _seconds_per_pass(backbone: Encoder, trains: bool) -> float:
+    """In the unit of `Server.cost`. The first trial only warms the device up.
+
+    A trial with gradients would be the peak of memory in a run that has none.
+    """
+    stream = torch_stream("forecast")
+    weights = network_on(backbone, ModelSettings()).new_body(stream)
+    body = weights[BODY].requires_grad_(trains)
+    images = torch.rand(backbone.images_per_pass, 3, 8, 8, generator=stream)
+    for _ in range(2):
+        started = time.monotonic()
+        (features,) = backbone.training_features([[backbone.prepare(images)]], [weights])
+        outcome = torch.autograd.grad(features.square().sum(), body)[0] if trains else features
+        outcome.cpu()
+    return (time.monotonic() - started) / ((1 + trains) * len(images))

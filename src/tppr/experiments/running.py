@@ -1,0 +1,80 @@
+"""One simulated federation, from its settings to its run folder."""
+
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tppr.assembly import Federation
+from tppr.config import Config, RunSettings, resolve
+from tppr.data.dataset import Dataset, load_dataset, select
+from tppr.data.sources import open_source
+from tppr.data.splits import task_sizes
+from tppr.experiments.forecast import announce_time
+from tppr.experiments.presets import read_preset
+from tppr.experiments.simulation import Simulation
+from tppr.progress import Listener
+from tppr.reporting.reports import add_page
+from tppr.settings_files import Flat, flatten, read_file
+from tppr.storage.files import StrPath, exclusive
+from tppr.storage.results import Results
+from tppr.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def run(
+    config: StrPath | None = None,
+    *,
+    out: StrPath,
+    preset: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    progress: Listener | None = None,
+) -> Results:
+    """Simulate a federation into the folder `out`, or resume the run that it holds.
+
+    `settings` (nested, or by dotted key) override the TOML file `config`, which overrides the
+    preset. A finished run is only read, and given its report if it has none.
+    """
+    started = time.monotonic()
+    folder = RunFolder(Path(out))
+    resolved = _resolve(folder, config, preset, flatten(settings or {}))
+    folder.check_fits(resolved)
+    if results := folder.read_results():
+        logger.info("This run has already finished.")
+        if not folder.page.exists():
+            add_page(folder)
+        return results
+
+    federation, dataset = _prepare(resolved, progress)
+    simulation = Simulation(federation, dataset, folder, started)
+    with exclusive(folder.path):
+        folder.check_fits(resolved)  # again: another process may have taken it meanwhile
+        folder.write_config(resolved)
+        results = simulation.finish(progress)
+        add_page(folder)
+    return results
+
+
+def _prepare(config: Config[RunSettings], progress: Listener | None) -> tuple[Federation, Dataset]:
+    """The source's listing, which grows with its images, is freed before the training."""
+    general = config.general
+    with open_source(general.data) as catalogue:
+        chosen = select(catalogue, general, general.seed)
+        task_sizes(len(chosen.class_names), general.tasks)  # fails before the slow steps do
+        federation = Federation(config)
+        announce_time(federation, chosen)
+        return federation, load_dataset(chosen, general.image_size, progress)
+
+
+def _resolve(
+    folder: RunFolder, config: StrPath | None, preset: str | None, flags: Flat
+) -> Config[RunSettings]:
+    if config is None and preset is None and "data" not in flags and folder.config_file.is_file():
+        config = folder.config_file
+    file = read_file(Path(config)) if config is not None else {}
+    named_in_file = file.pop("preset", None)
+    preset = preset or named_in_file
+    recipe = read_preset(str(preset)) if preset else {}
+    return resolve(RunSettings, folder.defaults(), recipe, file, flags=flags)

@@ -1,0 +1,214 @@
+"""Take a federation through a scenario's tasks, scoring and checkpointing as it goes."""
+
+import logging
+import time
+from functools import partial
+from importlib.metadata import version
+from statistics import fmean
+
+import torch
+from pydantic import Field
+
+from tppr.assembly import Federation
+from tppr.data.dataset import Dataset
+from tppr.errors import TpprError
+from tppr.experiments.forecast import first_scored_anew
+from tppr.experiments.scenario import Scenario, evenly
+from tppr.federation.history import History
+from tppr.federation.loop import learn_task
+from tppr.federation.roles import Shard, Task
+from tppr.federation.transport import Traffic
+from tppr.heads.calibration import CalibrationSums
+from tppr.progress import Listener, Meter
+from tppr.records import Record
+from tppr.reporting import metrics
+from tppr.storage.checkpoint import Position
+from tppr.storage.documents import Document
+from tppr.storage.feature_cache import FeatureCache
+from tppr.storage.model_folder import TaskCard, save_model
+from tppr.storage.results import Results, TaskResult
+from tppr.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+_LIBRARIES = ("tppr", "torch", "transformers", "numpy", "pillow")
+_SHOWN_PER_CLASS = 4
+_STUDENT_TEST_IMAGES = 400
+
+
+class _Account(Document):
+    """What a run has measured so far. It is checkpointed with the method's state."""
+
+    weights_sha256: str
+    data_fingerprint: str
+    seconds: float = 0.0
+    traffic: Traffic = Field(default_factory=Traffic)
+    tasks_done: int = 0
+    tasks: list[TaskResult] = Field(default_factory=list)
+    confusion: list[tuple[int, int, int]] = Field(default_factory=list)
+
+
+class Simulation:
+    def __init__(
+        self, federation: Federation, dataset: Dataset, folder: RunFolder, started: float
+    ) -> None:
+        self._federation, self._dataset, self._folder = federation, dataset, folder
+        self._server, self._backbone = federation.server, federation.backbone
+        self._scenario = Scenario(dataset, federation.config.general)
+        self._clock = started
+        if federation.config.general.cache:
+            backbone = self._backbone
+            preprocessing = backbone.preprocessing.model_dump()
+            backbone.cache = FeatureCache(backbone.sha256, preprocessing, backbone.dtype)
+        self._account = _Account(
+            weights_sha256=self._backbone.sha256, data_fingerprint=dataset.fingerprint()
+        )
+
+    def finish(self, listener: Listener | None) -> Results:
+        position = self._resume()
+        tasks, done = self._scenario.tasks, self._account.tasks_done
+        costs = [self._cost(task) for task in tasks]
+        spent = sum(costs[:done])
+        if position and position.rounds_done:
+            spent += costs[done] * position.rounds_done / self._server.rounds(tasks[done])
+        meter = Meter(sum(costs), listener, spent, "Preparing the model")
+        with self._backbone.register_forward_hook(meter.count_passes):
+            position = position or Position(self._server.initial_state())
+            for task in tasks[done:]:
+                position = self._learn(task, position, meter)
+                meter.begin(
+                    f"Task {task.index + 1}/{len(tasks)} done", sum(costs[: task.index + 1])
+                )
+        self._save_model(position.state)
+        results = self._results(position.state)
+        self._folder.write_results(results)
+        return results
+
+    def _resume(self) -> Position | None:
+        account = self._folder.checkpoint.account(_Account)
+        if account is None:
+            return None
+        for what, same in (
+            ("backbone weights", account.weights_sha256 == self._account.weights_sha256),
+            ("images", account.data_fingerprint == self._account.data_fingerprint),
+        ):
+            if not same:
+                raise TpprError(
+                    f"The run in '{self._folder.path}' began with other {what}, so it cannot go "
+                    "on. Restore them, or choose another --out."
+                )
+        logger.info("Resuming after %d finished tasks.", account.tasks_done)
+        self._account = account
+        return self._federation.resume(self._folder.checkpoint)
+
+    def _cost(self, task: Task) -> float:
+        train, test = self._scenario.sizes(task, first_scored_anew(self._federation, task))
+        return self._server.cost(task, train) + test
+
+    def _learn(self, task: Task, start: Position, meter: Meter) -> Position:
+        account, server = self._account, self._server
+        shards = self._scenario.shards(task)
+        if start.briefing is None:
+            account.tasks.append(_describe(task, shards))
+        record = account.tasks[task.index]
+        transport = self._federation.transport(task, shards, account.traffic)
+
+        title, rounds = f"Task {task.index + 1}/{len(self._scenario.tasks)}", server.rounds(task)
+        meter.begin(f"{title}, preparing")
+        for position in learn_task(server, transport, task, start):
+            for name, value in position.notes.items():
+                record.log.setdefault(name, []).append(value)
+            if position.briefing is not None and position.rounds_done == 0:
+                self._examine_replay(task, start.state, position, record)
+            if position.briefing is None:
+                meter.begin(f"{title}, evaluating")
+                self._evaluate(task, position.state, record)
+                account.tasks_done += 1
+                logger.info("%s: %.1f %% on %d classes.", title, record.accuracy, task.classes)
+            else:
+                meter.begin(f"{title}, round {min(position.rounds_done + 1, rounds)}/{rounds}")
+            self._count_time()
+            self._folder.checkpoint.save(position, account, self._federation.memories)
+        return position
+
+    def _evaluate(self, task: Task, state: Record, record: TaskResult) -> None:
+        classifier = self._server.classifier(state)
+        predicted, labels = [], []
+        for earlier in self._scenario.tasks[: task.index + 1]:
+            test = self._scenario.test_images(earlier)
+            predicted.append(self._federation.logits(classifier, test.images).argmax(1))
+            labels.append(test.labels)
+        record.accuracy_by_task = list(map(metrics.accuracy, predicted, labels))
+        record.accuracy = metrics.accuracy(torch.cat(predicted), torch.cat(labels))
+        self._account.confusion = metrics.confusion(torch.cat(predicted), torch.cat(labels))
+
+    def _examine_replay(
+        self, task: Task, before: Record, opened: Position, record: TaskResult
+    ) -> None:
+        """Keep a few synthetic images of each class, by the teacher's choice; score the student."""
+        replay = self._server.replay(opened.state, opened.briefing)
+        if replay is None:
+            return
+        images = evenly(replay.images, 2 * _SHOWN_PER_CLASS * task.known)
+        labels = self._federation.logits(self._server.classifier(before), images).argmax(1)
+        rows = torch.cat(
+            [(labels == own).nonzero()[:_SHOWN_PER_CLASS, 0] for own in labels.unique()]
+        )
+        self._folder.write_synthetic(task.index + 1, images[rows], labels[rows])
+        if replay.student is not None:
+            test = self._scenario.known_test_images(task, _STUDENT_TEST_IMAGES)
+            logits = replay.student.classify(partial(self._backbone.features, test.images))
+            record.student_accuracy = metrics.accuracy(logits.argmax(1).cpu(), test.labels)
+
+    def _count_time(self) -> None:
+        before, self._clock = self._clock, time.monotonic()
+        self._account.seconds += self._clock - before
+
+    def _save_model(self, state: Record) -> None:
+        tasks = []
+        for task in self._account.tasks:
+            counts = torch.tensor(task.site_images).sum(0).tolist()
+            images = dict(zip(task.classes, counts, strict=True))
+            tasks.append(TaskCard(classes=task.classes, images=images))
+        history = History(self._dataset.train_digests.unique(), CalibrationSums.empty())
+        classifier, stored = self._server.classifier(state), self._federation.stored(state)
+        save_model(
+            self._folder.model,
+            self._federation.card(tasks),
+            {"classifier": classifier, "state": stored, "history": history},
+        )
+
+    def _results(self, state: Record) -> Results:
+        self._count_time()
+        account, traffic = self._account, self._account.traffic
+        matrix = [task.accuracy_by_task for task in account.tasks]
+        prompts, total = self._server.trainable_parameters(state)
+        return Results(
+            method=self._federation.config.general.method,
+            final_accuracy=account.tasks[-1].accuracy,
+            mean_accuracy=fmean(task.accuracy for task in account.tasks),
+            forgetting=metrics.forgetting(matrix),
+            accuracy_matrix=matrix,
+            bytes_up=traffic.up.total(),
+            bytes_down=traffic.down.total(),
+            trainable_parameters={"prompts": prompts, "total": total},
+            seconds=round(account.seconds, 2),
+            traffic={
+                "up": dict(sorted(traffic.up.items())),
+                "down": dict(sorted(traffic.down.items())),
+            },
+            tasks=account.tasks,
+            confusion=account.confusion,
+            skipped_images=list(map(str, self._dataset.skipped)),
+            weights_sha256=account.weights_sha256,
+            data_fingerprint=account.data_fingerprint,
+            device=self._backbone.device.type,
+            versions={name: version(name) for name in _LIBRARIES},
+        )
+
+
+def _describe(task: Task, shards: list[Shard]) -> TaskResult:
+    counts = [shard.data.labels.bincount(minlength=task.classes)[task.known :] for shard in shards]
+    return TaskResult(
+        classes=list(task.class_names[task.known :]), site_images=torch.stack(counts).tolist()
+    )

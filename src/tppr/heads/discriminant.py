@@ -1,0 +1,37 @@
+"""The linear head that follows from sums of features. All float64, on the CPU.
+
+Shapes: D width, N classes.
+"""
+
+import torch
+from torch import Tensor
+
+from tppr.heads.sums import PRIOR_VARIANCE, Sums
+
+_NEVER = -1e9
+
+
+_TINY = 1e-12
+
+
+def discriminant(sums: Sums, prior_images: float, cosine: bool = False) -> tuple[Tensor, Tensor]:
+    """Weight (N, D) and bias (N,) of a Gaussian classifier with one shared covariance.
+
+    The covariance is shrunk towards a sphere as if `prior_images` more images had been round, so
+    the shrinkage fades as images accumulate. Classes weigh equally, whatever their counts.
+    With `cosine`, all class means are first moved to one whitened distance from their centre.
+    """
+    scatter, present = sums.within_scatter(), sums.counts > 0
+    width, freedom = len(scatter), sums.images - int(present.sum())
+    variance = (scatter.trace() + PRIOR_VARIANCE) / (freedom + 1) / width
+    covariance = (scatter + prior_images * variance * torch.eye(width)) / (freedom + prior_images)
+    # About the classes' centre, which changes no decision but keeps the logits small for fp32.
+    centre = sums.class_means[present].mean(0)
+    offsets = sums.class_means - centre
+    weight = torch.linalg.solve(covariance, offsets.T).T
+    if cosine:
+        distances = (weight * offsets).sum(1, keepdim=True).clamp(min=_TINY).sqrt()
+        stretch = distances[present].mean() / distances
+        weight, offsets = weight * stretch, offsets * stretch
+    bias = -(weight * (centre + offsets / 2)).sum(1)
+    return (weight * present[:, None]).float(), torch.where(present, bias, _NEVER).float()

@@ -1,0 +1,116 @@
+"""Sums of features, and how they move with the prompts. All float64, on the CPU.
+
+Shapes: B images, D width, N classes.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tppr.records import Record
+
+# A guess, worth one image, at a class's total variance in unit features. It keeps the head
+# finite when no class has two distinct images.
+PRIOR_VARIANCE = 0.3
+
+
+@dataclass(frozen=True)
+class Sums(Record):
+    """They add exactly over sites and over tasks."""
+
+    counts: Tensor
+    """(N,)"""
+    class_sums: Tensor
+    """(N, D)"""
+    second_moment: Tensor
+    """Σ ffᵀ over all images. It is symmetric, so only its upper triangle is kept."""
+
+    @classmethod
+    def of(cls, features_BD: Tensor, labels: Tensor, classes: int) -> Self:
+        features, labels = features_BD.cpu().double(), labels.cpu()
+        class_sums = features.new_zeros(classes, features.shape[1]).index_add_(0, labels, features)
+        return cls(
+            labels.bincount(minlength=classes).double(), class_sums, pack(features.T @ features)
+        )
+
+    @classmethod
+    def empty(cls, width: int, classes: int = 0) -> Self:
+        return cls.of(torch.zeros(0, width), torch.zeros(0, dtype=torch.int64), classes)
+
+    def fault(self, images: int) -> str | None:
+        return counts_fault(self.counts, images)
+
+    def __add__(self, later: "Sums") -> "Sums":
+        """`later` may know more classes."""
+        more = len(later.counts) - len(self.counts)
+        return Sums(
+            F.pad(self.counts, (0, more)) + later.counts,
+            F.pad(self.class_sums, (0, 0, 0, more)) + later.class_sums,
+            self.second_moment + later.second_moment,
+        )
+
+    @property
+    def images(self) -> float:
+        return float(self.counts.sum())
+
+    @property
+    def mean(self) -> Tensor:
+        return self.class_sums.sum(0) / self.images
+
+    @property
+    def class_means(self) -> Tensor:
+        return self.class_sums / self.counts.clamp(min=1)[:, None]
+
+    def scatter(self) -> Tensor:
+        """(D, D) about the mean of all images."""
+        return unpack(self.second_moment) - self.images * torch.outer(self.mean, self.mean)
+
+    def within_scatter(self) -> Tensor:
+        """(D, D) about each image's class mean."""
+        return unpack(self.second_moment) - self.class_sums.T @ self.class_means
+
+
+def counts_fault(counts: Tensor, images: int) -> str | None:
+    if (counts < 0).any() or (counts % 1).any() or counts.sum() > images:
+        return f"its class counts are not possible for {images} images"
+    return None
+
+
+def pack(symmetric: Tensor) -> Tensor:
+    return symmetric[torch.ones_like(symmetric, dtype=torch.bool).triu()]
+
+
+def unpack(triangle: Tensor) -> Tensor:
+    width = math.isqrt(2 * len(triangle))
+    upper = triangle.new_zeros(width, width)
+    upper[torch.ones_like(upper, dtype=torch.bool).triu()] = triangle
+    return upper + upper.triu(1).T
+
+
+def carry(old: Sums, before: Sums, after: Sums, cross_DD: Tensor, ridge: float) -> Sums:
+    """Move `old` sums into the space of new prompts, without their images.
+
+    `before` and `after` sum the same current images under the old and the new prompts, and
+    `cross` is Σ f_before f_afterᵀ. They give an affine map, held to the identity as if `ridge`
+    more images had not moved. What it leaves unexplained is added as noise.
+    """
+    scatter, identity = before.scatter(), torch.eye(len(cross_DD)).double()
+    cross = cross_DD - before.images * torch.outer(before.mean, after.mean)
+    variance = (scatter.trace() + PRIOR_VARIANCE) / before.images / len(scatter)
+    linear = identity + torch.linalg.solve(scatter + ridge * variance * identity, cross - scatter)
+    shift = after.mean - before.mean @ linear
+    unexplained = (
+        after.scatter() - linear.T @ cross - cross.T @ linear + linear.T @ scatter @ linear
+    )
+
+    mean = old.mean @ linear + shift
+    moved_scatter = linear.T @ old.scatter() @ linear + old.images / before.images * unexplained
+    return Sums(
+        old.counts,
+        old.class_sums @ linear + old.counts[:, None] * shift,
+        pack(moved_scatter + old.images * torch.outer(mean, mean)),
+    )

@@ -1,0 +1,1 @@
+"""A model's life: learn, look at, restore."""

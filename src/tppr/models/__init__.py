@@ -1,1 +1,0 @@
-"""The prompted ViT, the heads on it, and label-text embeddings."""

@@ -1,0 +1,1 @@
+"""What hides a site's reply from the server."""

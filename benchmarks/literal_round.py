@@ -59,7 +59,7 @@ class LiteralSite(TpprSite):
     def teacher_outputs(self, batch: Batch) -> Outputs:
         teacher = self.briefing.teacher
         features = self.features(batch.inputs[len(batch.labels) :], teacher["prompts"])
-        return read_out(self.network, features, teacher)
+        return read_out(self.network.head, features, teacher)
 
     def features(self, inputs: Tensor, prompts: Tensor) -> Tensor:
         halved = self.backbone.dtype == torch.bfloat16

@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 
 from tppr import assembly
+from tppr.adapters.adapter import trainable
 from tppr.config import RunSettings, resolve
 from tppr.data.dataset import load_dataset, select
 from tppr.data.sources import open_source
 from tppr.experiments.scenario import Scenario
 from tppr.federation.loop import learn_task
-from tppr.federation.training import trainable
 from tppr.federation.transport import Traffic
 from tppr.storage.checkpoint import Position
 

@@ -11,7 +11,7 @@ from helpers import Federation, features_of, same_tensors, stream, write_classes
 from torch.testing import assert_close
 
 import tppr
-from tppr.encoders.resnet import NormInput
+from tppr.encoders.encoder import NormInput
 from tppr.methods.fedprok import pseudo_features
 from tppr.storage.model_folder import read_card, read_part
 from tppr.synthesis.losses import imbalance, norm_divergence, roughness

@@ -4,11 +4,10 @@ from helpers import Federation, features_of, stream
 from torch.testing import assert_close
 
 from tppr.adapters.layers import Layers
-from tppr.adapters.prompts import ModelSettings
 from tppr.encoders.resnet import ResNet18
 from tppr.federation.averaging import Update
 from tppr.methods.fedweit import BaseUpdate
-from tppr.network import network_on
+from tppr.network import ModelSettings, network_on
 from tppr.records import Total
 
 
@@ -20,7 +19,7 @@ def fedweit(backbone, tiny_settings):
 @pytest.mark.parametrize(("on_resnet", "channels"), [(False, 3 * 32), (True, 4800)])
 def test_layers_hold_the_whole_body(backbone, on_resnet, channels):
     network = network_on(ResNet18(8) if on_resnet else backbone, ModelSettings(prompts=2))
-    layers, body = Layers(network), network.new_body(stream())["prompts"]
+    layers, body = network.adapter.layers, network.adapter.new_weights(stream())["prompts"]
     assert layers.channels == channels
     assert torch.equal(layers.to_body(*layers.from_body(body)), body)
 
@@ -54,7 +53,7 @@ def test_every_part_of_a_later_task_trains(fedweit):
 
 def test_a_channel_is_averaged_over_its_senders_alone(fedweit):
     state, total = fedweit.learn()[0][0].state, Total()
-    layers = Layers(fedweit.server.network(state))
+    layers = fedweit.server.network(state).adapter.layers
     for change, channels in ((1.0, [0, 1]), (3.0, [1])):
         sent = torch.zeros(96).index_fill(0, torch.tensor(channels), 1)
         update = Update.of(state.weights, state.weights, torch.zeros(()), 1)

@@ -6,7 +6,7 @@ import pytest
 
 from tppr import TpprError
 from tppr.experiments.grid import grid_names, read_grid
-from tppr.storage.run_folder import identity
+from tppr.experiments.stored_runs import identity
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def gradients(second_task, which_loss, nudge=0.0):
     site = federation.make_site(task, opened.briefing)
     batch = next(site.batches(federation.shards(task)[0], 0))
     weights = {name: (t + nudge).requires_grad_() for name, t in opened.state.weights.items()}
-    outputs = read_out(site.network, site.backbone(batch.inputs, weights["prompts"]), weights)
+    outputs = read_out(site.network.head, site.backbone(batch.inputs, weights["prompts"]), weights)
     real = len(batch.labels)
     if which_loss == "current":
         site.current_loss(outputs[:real], weights["head"], batch).backward()

@@ -7,10 +7,10 @@ from tppr.config import Config, RunSettings, resolve
 from tppr.experiments import running
 from tppr.experiments.forecast import roughly
 from tppr.experiments.presets import read_preset
+from tppr.experiments.stored_runs import identity
 from tppr.federation.training import TrainSettings
 from tppr.methods import all_methods
 from tppr.settings import Section
-from tppr.storage.run_folder import identity
 
 PAPER = ["paper-cifar100", "paper-tiny-imagenet", "paper-imagenet"]
 

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 import tppr
 from tppr.config import RunSettings, resolve
-from tppr.encoders.resnet import NormInput, ResNet18
+from tppr.encoders.encoder import NormInput
+from tppr.encoders.resnet import ResNet18
 from tppr.methods import all_methods
 from tppr.synthesis.losses import NormLoss
 from tppr.synthesis.text_inversion import TextInversion
@@ -138,7 +139,7 @@ def test_lander_s_synthesis_meets_the_batch_norms_and_leaves_them_alone(narrow, 
             teacher, options.lander.anchors(state.anchors), settings, stream()
         )
         inputs = inversion.prepare(inversion.make_pool() / 255)
-        return NormLoss()(teacher.network.observe(inputs, teacher.body)[1])
+        return NormLoss()(teacher.network.backbone.observe(inputs, teacher.body)[1])
 
     assert distance(10.0) < 0.8 * distance(0.0)
     assert same_tensors(state.weights, before)

@@ -4,21 +4,29 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tppr.config import Config
+from tppr.config import Config, Setup
 from tppr.devices import pick_device
 from tppr.encoders.encoder import Encoder
+from tppr.encoders.kinds import kind_of
 from tppr.encoders.loading import load_encoder
 from tppr.errors import Diverged
 from tppr.federation.roles import Common, Shard, Task
 from tppr.federation.transport import InProcessTransport, Traffic
 from tppr.heads.classifier import Classifier
-from tppr.methods import find_method
+from tppr.methods import check_fit, find_method
 from tppr.records import Record, Tensors
 from tppr.storage.checkpoint import Checkpoint, Position
 from tppr.storage.memories import Memories, flat_memories, memories_in
 from tppr.storage.model_folder import ModelCard, TaskCard
+
+
+def fitting_encoder(setup: Setup, device: torch.device) -> Encoder:
+    """An unfit pair of method and encoder is refused before any weight is fetched."""
+    check_fit(setup.method, setup.backbone, kind_of(setup.backbone))
+    return load_encoder(setup.backbone, setup.image_size, device, setup.precision)
 
 
 class Federation:
@@ -30,9 +38,7 @@ class Federation:
         setup = config.general
         self.config = config
         self.method = find_method(setup.method)
-        self.backbone = backbone or load_encoder(
-            setup.backbone, setup.image_size, pick_device(setup.device), setup.precision
-        )
+        self.backbone = backbone or fitting_encoder(setup, pick_device(setup.device))
         common = Common(self.backbone, setup.seed)
         if serves:  # a site on its own host lacks what only the server needs, such as text encoders
             self.server = self.method.server(config.method, common)

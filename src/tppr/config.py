@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,17 +12,17 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator
 from tppr.data.dataset import DataSettings
 from tppr.data.formats import digits
 from tppr.devices import DeviceName, Precision
-from tppr.encoders import resnet
+from tppr.encoders import kinds
 from tppr.errors import TpprError
-from tppr.methods import all_methods, find_method
+from tppr.methods import all_methods, check_fit, find_method
 from tppr.settings import Section
 from tppr.settings_files import Flat
+from tppr.storage import migrations
 
 logger = logging.getLogger(__name__)
 
 
 _PER_METHOD = "per_method."
-_ON_RESNET = "on_resnet."
 _PATH_KEYS = ("data", "backbone", "text.encoder", "dddr.model")
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -35,7 +34,7 @@ class Setup(Section):
     method: Annotated[str, AnyCase] = "tppr"
     """The learning method."""
     backbone: str = Field(default="facebook/dinov2-small", min_length=1)
-    """A ViT or DINOv2 model, by hub name or folder; or "resnet18", to train that from scratch."""
+    """An image encoder of transformers, by hub name or folder; or "resnet18", from scratch."""
     image_size: int = Field(default=224, ge=1, le=1024)
     """Side of the backbone's input in pixels: for a ViT, a multiple of its patch size."""
     seed: int = Field(default=2023, ge=0, lt=2**32)
@@ -84,22 +83,24 @@ class Config(Generic[General]):
 
 
 def resolve(kind: type[General], *layers: Flat, flags: Flat) -> Config[General]:
-    """Later layers override earlier ones, and `flags` all of them.
+    """Settings have one order: defaults, preset, file, flags. The later override the earlier.
 
     A layer may carry settings of several methods: those that the chosen method lacks are dropped.
-    A table `per_method.NAME` counts only if NAME is chosen, and `on_resnet` only on resnet18.
+    A table `per_method.NAME` counts only if NAME is chosen, and one of `kinds.CONDITIONS` only on
+    an encoder that meets it.
     """
     known = {key for method in all_methods().values() for key in keys_of(method.settings)}
     known |= set(keys_of(kind))
-    layers = (*layers, flags)
+    *earlier, flags = map(migrations.without_format, (*layers, flags))
+    layers = (*earlier, flags)
     name = str(_merge(layers, known).get("method", kind.model_fields["method"].default))
     name = name.strip().lower()
     method = find_method(name)
-    merged = _merge(layers, known, name)
-    if merged.get("backbone") == resnet.NAME:
-        if method.on_resnet is None:
-            raise TpprError(f"The method '{name}' needs a pretrained ViT, not {resnet.NAME}.")
-        merged = _merge((dict(method.on_resnet), *layers), known, name, on_resnet=True)
+    backbone = str(_merge(layers, known, name).get("backbone"))
+    if built_in := kinds.built_in_kind(backbone):  # any other is checked when it is loaded
+        check_fit(name, backbone, built_in)
+    conditions = kinds.conditions_met_by(backbone)
+    merged = _merge((method.conditional_defaults, *layers), known, name, conditions)
     if method.protocol.keys() - set(keys_of(kind)):
         raise TpprError(f"The method '{name}' is only a yardstick for experiments: use tppr run.")
     for key in sorted(flags.keys() & known - {*keys_of(kind), *keys_of(method.settings)}):
@@ -108,15 +109,26 @@ def resolve(kind: type[General], *layers: Flat, flags: Flat) -> Config[General]:
     return Config(general, validate(method.settings, merged))
 
 
+def defaults_behind(stored: Flat) -> Flat:
+    """A first layer under which stored work goes on as it began, whatever today's defaults."""
+    method = all_methods().get(str(stored.get("method")))
+    if method is None:
+        return {}
+    outside = method.earlier_defaults
+    implied = migrations.implied_by(stored, [outside] if isinstance(outside, Mapping) else outside)
+    return {f"{_PER_METHOD}{stored['method']}.{key}": value for key, value in implied.items()}
+
+
 def _merge(
-    layers: Sequence[Flat], known: set[str], method: str = "", on_resnet: bool = False
+    layers: Sequence[Flat], known: set[str], method: str = "", conditions: Sequence[str] = ()
 ) -> Flat:
     """Within a layer, a key under a condition overrides one without."""
     merged: Flat = {}
     for layer in layers:
-        for key in sorted(layer, key=lambda key: (key.startswith(_ON_RESNET), _PER_METHOD in key)):
-            plain = key.removeprefix(_ON_RESNET)
-            applies = on_resnet or plain == key
+        for key in sorted(layer, key=lambda key: (bool(_condition(key)), _PER_METHOD in key)):
+            condition = _condition(key)
+            plain = key.removeprefix(f"{condition}.") if condition else key
+            applies = not condition or condition in conditions
             if plain.startswith(_PER_METHOD):
                 only_for, _, plain = plain.removeprefix(_PER_METHOD).partition(".")
                 find_method(only_for)
@@ -127,16 +139,8 @@ def _merge(
     return merged
 
 
-def defaults_behind(stored: Flat) -> Flat:
-    """A first layer under which stored work goes on as it began, whatever today's defaults."""
-    method = all_methods().get(str(stored.get("method")))
-    changes = method.earlier_defaults if method else ()
-    return {
-        f"{_PER_METHOD}{stored['method']}.{key}": value
-        for earlier in ([changes] if isinstance(changes, Mapping) else changes)
-        if not earlier.keys() <= stored.keys()
-        for key, value in earlier.items()
-    }
+def _condition(key: str) -> str | None:
+    return next((own for own in kinds.CONDITIONS if key.startswith(f"{own}.")), None)
 
 
 def keys_of(section: type[Section], prefix: str = "") -> Iterator[str]:
@@ -185,7 +189,7 @@ def _stored_form(key: str, value: object) -> object:
     """Stored settings must name the same files from any working directory."""
     if key not in _PATH_KEYS or not isinstance(value, str | Path) or value in ("", digits.NAME):
         return value
-    if key == "backbone" and re.sub("[-_ ]", "", str(value)).lower() == resnet.NAME:
-        return resnet.NAME
+    if key == "backbone" and (built_in := kinds.usual_spelling(str(value))):
+        return built_in
     path = Path(value).expanduser()
     return str(path.resolve()) if path.exists() else str(value)

@@ -1,154 +1,68 @@
-"""The two models that sites train: prompts and a cosine head on a ViT, or a whole ResNet.
+"""The model that sites train: an encoder, an adapter in it, and a head on it.
 
-A method that is written against `Network` runs on both.
+A method that is written against `Network` runs on any of their kinds.
 """
 
-import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Self
+from functools import cached_property, partial
+from typing import Literal, Self
 
 import torch
-import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor
 
-from tppr.adapters import prompts as prompted
-from tppr.adapters.prompts import HEAD, ModelSettings
-from tppr.encoders.encoder import BODY, RUNNING, Encoder
-from tppr.encoders.resnet import NormInput, ResNet18
-from tppr.encoders.vit import PromptedViT
-from tppr.heads.classifier import Classifier, directions
+from tppr.adapters.adapter import Adapter
+from tppr.adapters.choice import adapter_for
+from tppr.encoders.encoder import Encoder
+from tppr.heads.classifier import Classifier
+from tppr.heads.cosine import CosineHead
+from tppr.heads.linear import LinearHead
+from tppr.heads.trained import HEAD, HeadSettings, TrainedHead
 from tppr.records import Tensors
+
+_HEADS: dict[str, type[TrainedHead]] = {"cosine": CosineHead, "linear": LinearHead}
+
+
+class ModelSettings(HeadSettings):
+    prompts: int = Field(default=10, ge=1, le=256)
+    """Prompts in each block."""
+    head: Literal["auto", "cosine", "linear"] = "auto"
+    """"auto" is the cosine head on prompts, and the linear one on `resnet18`."""
 
 
 @dataclass(frozen=True)
-class Network(ABC):
+class Network:
     """Holds all that is fixed. The weights are passed in."""
 
     backbone: Encoder
-    settings: ModelSettings
-    whitening: Tensor
-
-    @abstractmethod
-    def new_body(self, stream: torch.Generator) -> Tensors: ...
-
-    @abstractmethod
-    def new_rows(self, count: int, stream: torch.Generator) -> Tensor:
-        """Of the head."""
+    adapter: Adapter
+    head: TrainedHead
 
     def fitted_to(self, weights: Tensors, stream: torch.Generator) -> Self:
-        """With the whitening that suits these first weights."""
-        return self
+        """With the head that suits these first weights."""
+        encode = partial(self.backbone.features, body=self.body(weights))
+        return replace(self, head=self.head.fitted_to(encode, stream))
 
     def body(self, weights: Tensors) -> Tensor:
-        """What the backbone reads outside training."""
-        return weights[BODY]
-
-    def observe(self, inputs: Tensor, body: Tensor) -> tuple[Tensor, list[NormInput]]:
-        """Features as outside training, and what each BatchNorm saw."""
-        return self.backbone(inputs, body), []
-
-    @abstractmethod
-    def embed(self, features: Tensor) -> Tensor:
-        """What the head reads."""
-
-    @property
-    def gain(self) -> float:
-        """Brings the entries of an embedding to a size of about 1."""
-        return 1.0
-
-    @abstractmethod
-    def logits(self, embedded: Tensor, rows: Tensor) -> Tensor: ...
-
-    def with_background(self, logits: Tensor) -> Tensor:
-        return logits
-
-    def task_loss(
-        self, embedded: Tensor, rows: Tensor, targets: Tensor, prior: Tensor, rivals: Tensor
-    ) -> Tensor:
-        """Cross-entropy among `rows`, with `prior` added to their logits.
-
-        They must also beat the logits `rivals`, of which there may be none.
-        """
-        logits = self.logits(embedded, rows) + prior
-        return F.cross_entropy(torch.cat([logits, rivals], dim=1), targets)
-
-    @abstractmethod
-    def classifier(self, weights: Tensors) -> Classifier: ...
-
-
-class PromptedNetwork(Network):
-    backbone: PromptedViT
-
-    def new_body(self, stream: torch.Generator) -> Tensors:
-        return {BODY: prompted.initial_prompts(self.backbone, self.settings.prompts, stream)}
-
-    def new_rows(self, count: int, stream: torch.Generator) -> Tensor:
-        return prompted.new_rows(count, self.backbone, stream)
-
-    def fitted_to(self, weights: Tensors, stream: torch.Generator) -> Self:
-        whitening = prompted.estimate_whitening(self.backbone, weights[BODY], self.settings, stream)
-        return replace(self, whitening=whitening)
+        return self.adapter.body(weights)
 
     def embed(self, features: Tensor) -> Tensor:
-        return directions(features, self.whitening)
-
-    @property
-    def gain(self) -> float:
-        return math.sqrt(self.backbone.width)
+        return self.head.embed(features)
 
     def logits(self, embedded: Tensor, rows: Tensor) -> Tensor:
-        return prompted.cosine_logits(embedded, rows, self.settings.logit_scale)
-
-    def with_background(self, logits: Tensor) -> Tensor:
-        return prompted.with_background(logits, self.settings.background, self.settings.logit_scale)
-
-    def task_loss(
-        self, embedded: Tensor, rows: Tensor, targets: Tensor, prior: Tensor, rivals: Tensor
-    ) -> Tensor:
-        """Only the head plays against the rivals and the background class. The prompts would beat
-        them by shifting every image, old ones too, towards this task's rows."""
-        for_head = super().task_loss(
-            embedded.detach(), rows, targets, prior, self.with_background(rivals)
-        )
-        return for_head + super().task_loss(embedded, rows.detach(), targets, prior, rivals[:, :0])
+        return self.head.logits(embedded, rows)
 
     def classifier(self, weights: Tensors) -> Classifier:
-        weight = self.settings.logit_scale * F.normalize(weights[HEAD])
-        lift, bias = weight.new_zeros(0), weight.new_zeros(len(weight))
-        return Classifier(weights[BODY], self.whitening, lift, weight, bias)
+        return self.head.classifier(self.body(weights), weights[HEAD])
 
 
-class ScratchNetwork(Network):
-    """The head is linear, as published. A row's last entry is its bias."""
-
-    backbone: ResNet18
-
-    def new_body(self, stream: torch.Generator) -> Tensors:
-        return self.backbone.new_weights(stream)
-
-    def new_rows(self, count: int, stream: torch.Generator) -> Tensor:
-        return new_affine(count, self.backbone.width, stream).to(self.backbone.device)
-
-    def body(self, weights: Tensors) -> Tensor:
-        return torch.cat([weights[BODY], weights[RUNNING]])
-
-    def observe(self, inputs: Tensor, body: Tensor) -> tuple[Tensor, list[NormInput]]:
-        seen: list[NormInput] = []
-        return self.backbone(inputs, body, seen=seen), seen
-
-    def embed(self, features: Tensor) -> Tensor:
-        return features
-
-    def logits(self, embedded: Tensor, rows: Tensor) -> Tensor:
-        return affine(embedded, rows)
-
-    def classifier(self, weights: Tensors) -> Classifier:
-        rows, none = weights[HEAD], weights[HEAD].new_zeros(0)
-        return Classifier(
-            self.body(weights), none, none, rows[:, :-1], rows[:, -1], unit=torch.tensor(False)
-        )
+def network_on(
+    backbone: Encoder, settings: ModelSettings, whitening: Tensor | None = None
+) -> Network:
+    adapter = adapter_for(backbone, settings.prompts)
+    kind = _HEADS[adapter.usual_head if settings.head == "auto" else settings.head]
+    whitening = torch.zeros(0, device=backbone.device) if whitening is None else whitening
+    return Network(backbone, adapter, kind(settings, backbone.width, whitening))
 
 
 @dataclass(frozen=True)
@@ -168,20 +82,3 @@ class Teacher:
     def classify(self, inputs: Tensor) -> Tensor:
         """Logits of prepared inputs."""
         return self.logits(self.network.backbone(inputs, self.body))
-
-
-def network_on(
-    backbone: Encoder, settings: ModelSettings, whitening: Tensor | None = None
-) -> Network:
-    kind = ScratchNetwork if isinstance(backbone, ResNet18) else PromptedNetwork
-    none = torch.zeros(0, device=backbone.device)
-    return kind(backbone, settings, none if whitening is None else whitening)
-
-
-def new_affine(outputs: int, inputs: int, stream: torch.Generator) -> Tensor:
-    """A linear layer as PyTorch draws it, with the bias as the last column."""
-    return (2 * torch.rand(outputs, inputs + 1, generator=stream) - 1) / math.sqrt(inputs)
-
-
-def affine(inputs: Tensor, layer: Tensor) -> Tensor:
-    return F.linear(inputs, layer[:, :-1], layer[:, -1])

@@ -12,6 +12,9 @@ from tppr.errors import TpprError
 Tensors = dict[str, Tensor]
 Notes = dict[str, float | list[int]]
 
+STORED_AS = "stored_as"
+"""In a field's metadata: the name that it has in files, which outlives any renaming."""
+
 
 def prefixed(name: str, tensors: Mapping[str, Tensor]) -> Tensors:
     return {f"{name}.{key}": tensor for key, tensor in tensors.items()}
@@ -33,26 +36,26 @@ class Record:
     def to_tensors(self) -> Tensors:
         flat = {}
         for field in fields(self):
-            value = getattr(self, field.name)
+            name, value = field.metadata.get(STORED_AS, field.name), getattr(self, field.name)
             if isinstance(value, Tensor):
-                flat[field.name] = value
+                flat[name] = value
             else:
                 inner = value.to_tensors() if isinstance(value, Record) else value
-                flat |= prefixed(field.name, inner)
+                flat |= prefixed(name, inner)
         return flat
 
     @classmethod
     def from_tensors(cls, flat: Mapping[str, Tensor]) -> Self:
         """A tensor with a default may be absent, as it is in files older than the field."""
         values: dict[str, object] = {}
-        optional = {field.name for field in fields(cls) if field.default_factory is not MISSING}
-        for name, kind in get_type_hints(cls).items():
-            if kind is Tensor:
-                if name in flat or name not in optional:
-                    values[name] = flat[name]
-            else:
+        kinds = get_type_hints(cls)
+        for field in fields(cls):
+            name, kind = field.metadata.get(STORED_AS, field.name), kinds[field.name]
+            if kind is not Tensor:
                 inner = under(name, flat)
-                values[name] = inner if kind == Tensors else kind.from_tensors(inner)
+                values[field.name] = inner if kind == Tensors else kind.from_tensors(inner)
+            elif name in flat or field.default_factory is MISSING:
+                values[field.name] = flat[name]
         return cls(**values)
 
     def notes(self) -> Notes:

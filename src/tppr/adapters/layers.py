@@ -1,40 +1,31 @@
-"""A body as FedWeIT sees it: layers of channels, and a rest that belongs to no layer.
-
-On a ResNet a layer is a convolution, and the rest is BatchNorm's. On a ViT a layer is a block's
-prompts, a channel one of their dimensions, and there is no rest.
-"""
+"""An adapter's weights as layers of channels, and a rest that belongs to no layer."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-
-from tppr.network import Network, PromptedNetwork, ScratchNetwork
 
 
 class Layers:
     """Works on vectors that hold every layer, channel after channel."""
 
-    def __init__(self, network: Network) -> None:
-        if isinstance(network, PromptedNetwork):
-            backbone = network.backbone
-            self._shapes = [(backbone.width, network.settings.prompts)] * backbone.depth
-        else:
-            assert isinstance(network, ScratchNetwork)
-            self._shapes = [(out, math.prod(more)) for out, *more in network.backbone.kernel_shapes]
-        self._prompts = isinstance(network, PromptedNetwork)
+    def __init__(self, shapes: Sequence[tuple[int, int]], stacked: bool = False) -> None:
+        """`shapes` are (channels, entries of each). The body is one vector with the rest at its
+        end, or if `stacked`, (layers, entries, channels) with no rest."""
+        self._shapes, self._stacked = shapes, stacked
         self._sizes = [math.prod(shape) for shape in self._shapes]
         self._channels = [channels for channels, _ in self._shapes]
         self.count, self.channels = len(self._shapes), sum(self._channels)
 
     def from_body(self, body: Tensor) -> tuple[Tensor, Tensor]:
         """The layers' vector, and the rest."""
-        flat = body.mT.flatten() if self._prompts else body
+        flat = body.mT.flatten() if self._stacked else body
         return flat[: sum(self._sizes)], flat[sum(self._sizes) :]
 
     def to_body(self, vector: Tensor, rest: Tensor) -> Tensor:
         flat = torch.cat([vector, rest])
-        return flat.view(self.count, *self._shapes[0]).mT if self._prompts else flat
+        return flat.view(self.count, *self._shapes[0]).mT if self._stacked else flat
 
     def spread(self, by_channel: Tensor) -> Tensor:
         """Give each entry its channel's value."""

@@ -12,7 +12,7 @@ def flag(metavar: str, help: str) -> Any:
 
 
 Method = Annotated[str | None, flag("NAME", "The learning method, such as moments or tppr.")]
-Backbone = Annotated[str | None, flag("NAME_OR_FOLDER", "A pretrained ViT or DINOv2 model.")]
+Backbone = Annotated[str | None, flag("NAME_OR_FOLDER", "A pretrained image encoder.")]
 ImageSize = Annotated[int | None, flag("N", "Input side in pixels; a multiple of the patch size.")]
 Rounds = Annotated[int | None, flag("N", "Training rounds in each task.")]
 Seed = Annotated[int | None, flag("N", "Seed of all random choices.")]

@@ -1,42 +1,74 @@
-"""What every backbone offers. None has a parameter of its own: the trained part is passed in."""
+"""What every encoder offers. None has a weight that trains: that part, the body, is passed in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tppr.data.transforms import resize, to_float
 from tppr.devices import upload
+from tppr.encoders.readout import Readout, Tap
 from tppr.errors import TpprError
 from tppr.records import Tensors
 from tppr.storage.model_folder import BackboneCard, ModelCard, Preprocessing
 
 BODY = "prompts"
-"""Key of what trains below the head: a ViT's prompts, or all of a ResNet's weights as a vector."""
+"""Key of an adapter's weights, of whatever kind. Stored models give it this name."""
 RUNNING = "running"
 """Key of BatchNorm's running means and variances. They are averaged, but have no gradient."""
 
+Cache = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
+"""Gives the features of images, and has only the unknown ones computed."""
+
+
+class NormInput(NamedTuple):
+    """By channel: what one BatchNorm saw in a batch, and what it has seen in training."""
+
+    mean: Tensor
+    variance: Tensor
+    running_mean: Tensor
+    running_variance: Tensor
+
 
 class Encoder(nn.Module, ABC):
-    """Called with prepared inputs and a body, it gives features (images, width)."""
+    """Called with prepared inputs, a body and perhaps a `readout`, it gives (images, features)."""
 
     name: str
     sha256: str
     image_size: int
     width: int
+    """Of its own output."""
+    depth: int
+    taps: Mapping[Tap, int]
+    """All that can be read out, with their widths."""
     dtype: torch.dtype
     """Of the large products. Bodies and features stay fp32."""
     pixel_mean: Tensor
     pixel_std: Tensor
-    sites_share_passes: bool
-    cache: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor] | None = None
+    sites_share_passes = False
+    cache: Callable[[Readout], Cache] | None = None
     """Stands between `features` and its work where the body is empty."""
 
     @property
     def device(self) -> torch.device:
         return self.pixel_mean.device
+
+    @property
+    def no_prompts(self) -> Tensor:
+        """The body under which a pretrained encoder is as it was published."""
+        return torch.zeros(self.depth, 0, self.width, device=self.device)
+
+    def width_of(self, readout: Readout) -> int:
+        if lacking := [tap for tap in readout if tap not in self.taps]:
+            poolings = " or ".join(sorted({tap.pooling for tap in self.taps}))
+            raise TpprError(
+                f"'{self.name}' has no '{lacking[0]}' to read out. "
+                f"Give {poolings}, and a depth from 1 to {self.depth}."
+            )
+        return sum(self.taps[tap] for tap in readout) or self.width
 
     @property
     def card(self) -> BackboneCard:
@@ -68,10 +100,9 @@ class Encoder(nn.Module, ABC):
     def images_per_pass(self) -> int: ...
 
     @abstractmethod
-    def encode(self, inputs: Tensor, body: Tensor) -> Tensor:
+    def encode(self, inputs: Tensor, body: Tensor, readout: Readout = ()) -> Tensor:
         """The same as a call, in plain operations on the calling thread, so it can be traced."""
 
-    @abstractmethod
     def training_features(
         self, inputs: Sequence[Sequence[Tensor]], weights: Sequence[Tensors]
     ) -> Sequence[Tensor]:
@@ -79,6 +110,12 @@ class Encoder(nn.Module, ABC):
 
         BatchNorm, if there is any, sees each group alone and updates `RUNNING` in place.
         """
+        pairs = zip(inputs, weights, strict=True)
+        return [self(torch.cat(list(groups)), own[BODY]) for groups, own in pairs]
+
+    def observe(self, inputs: Tensor, body: Tensor) -> tuple[Tensor, list[NormInput]]:
+        """Features as outside training, and what each BatchNorm saw."""
+        return self(inputs, body), []
 
     def prepare(self, images: Tensor) -> Tensor:
         """Turn square images of any side, uint8 or in [0, 1], into the network's input."""
@@ -86,16 +123,20 @@ class Encoder(nn.Module, ABC):
         return resize((images - self.pixel_mean) / self.pixel_std, self.image_size)
 
     @torch.no_grad()
-    def features(self, images: Tensor, body: Tensor) -> Tensor:
+    def features(self, images: Tensor, body: Tensor, readout: Readout = ()) -> Tensor:
         """Features of any number of stored images, without gradients."""
 
         def compute(images: Tensor) -> Tensor:
             parts = images.split(self.images_per_pass)
-            return torch.cat([self(self.prepare(part), body) for part in parts])
+            return torch.cat([self(self.prepare(part), body, readout=readout) for part in parts])
 
         if self.cache is None or body.numel():
             return compute(images)
-        return self.cache(images, compute).to(self.device)
+        return self.cache(readout)(images, compute).to(self.device)
+
+    def _images_filling(self, pixels_on_cpu: int, pixels_on_gpu: int) -> int:
+        pixels = pixels_on_cpu if self.device.type == "cpu" else pixels_on_gpu
+        return max(1, pixels // self.image_size**2)
 
     def _autocast(self) -> AbstractContextManager[object]:
         if self.dtype == torch.float32:

@@ -1,16 +1,30 @@
-"""A backbone by its name."""
+"""An encoder by its name. Only one that we do not run ourselves waits for transformers' import."""
 
 import torch
 
 from tppr.devices import Precision, pick_dtype
-from tppr.encoders import resnet
 from tppr.encoders.encoder import Encoder
+from tppr.encoders.kinds import FROM_SCRATCH, FUSED_VIT, kind_of
+from tppr.encoders.resnet import ResNet18
 from tppr.encoders.vit import PromptedViT
 from tppr.encoders.vit_checkpoint import read_pretrained
 
 
 def load_encoder(name: str, image_size: int, device: torch.device, precision: Precision) -> Encoder:
-    dtype = pick_dtype(precision, device)
-    if name == resnet.NAME:
-        return resnet.ResNet18(image_size, dtype).to(device)
-    return PromptedViT(read_pretrained(name), image_size, dtype).to(device)
+    kind, dtype = kind_of(name), pick_dtype(precision, device)
+    if kind is FROM_SCRATCH:
+        return ResNet18(image_size, dtype).to(device)
+    if kind is FUSED_VIT:
+        return PromptedViT(read_pretrained(name), image_size, dtype).to(device)
+    from tppr.encoders.transformers_model import TransformersEncoder
+
+    return TransformersEncoder(name, image_size, dtype).to(device)
+
+
+def own_image_size(name: str) -> int | None:
+    """That of the encoder's image processor. None for our own encoders, which suit any size."""
+    if kind_of(name) in (FROM_SCRATCH, FUSED_VIT):
+        return None
+    from tppr.encoders.transformers_model import read_preparation
+
+    return read_preparation(name).side

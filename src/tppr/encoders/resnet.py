@@ -8,13 +8,13 @@ prompts does the same for a ResNet.
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tppr.encoders.encoder import BODY, RUNNING, Encoder
+from tppr.encoders.encoder import BODY, RUNNING, Encoder, NormInput
+from tppr.encoders.readout import Readout
 from tppr.records import Tensors
 
 NAME = "resnet18"
@@ -23,26 +23,16 @@ NAME = "resnet18"
 _BLOCKS = ((64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1))
 # The papers keep every pixel on CIFAR, and use ImageNet's stem from Tiny-ImageNet's 64 px on.
 _LARGE_STEM_FROM = 56
-_PIXELS_PER_PASS = {"cpu": 2**16, "gpu": 2**22}
-
-
-class NormInput(NamedTuple):
-    """By channel: what one BatchNorm saw in a batch, and what it has seen in training."""
-
-    mean: Tensor
-    variance: Tensor
-    running_mean: Tensor
-    running_variance: Tensor
 
 
 class ResNet18(Encoder):
     name = NAME
     width = 512
-    sites_share_passes = False
 
     def __init__(self, image_size: int, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.image_size, self.dtype = image_size, dtype
+        self.depth, self.taps = len(_BLOCKS), {}  # its features change as it trains
         self._large_stem = image_size >= _LARGE_STEM_FROM
         self.kernel_shapes = list(_kernel_shapes(7 if self._large_stem else 3))
         # There are no pretrained weights to name, only a layout.
@@ -54,8 +44,7 @@ class ResNet18(Encoder):
 
     @property
     def images_per_pass(self) -> int:
-        pixels = _PIXELS_PER_PASS["cpu" if self.device.type == "cpu" else "gpu"]
-        return max(1, pixels // self.image_size**2)
+        return self._images_filling(2**16, 2**22)
 
     def new_weights(self, stream: torch.Generator) -> Tensors:
         kernels = [
@@ -75,6 +64,7 @@ class ResNet18(Encoder):
         body: Tensor,
         running: Tensor | None = None,
         seen: list[NormInput] | None = None,
+        readout: Readout = (),
     ) -> Tensor:
         """Given `running` apart from the body, this is a training pass and updates it.
 
@@ -104,8 +94,12 @@ class ResNet18(Encoder):
                 x = (branch + (x if stride == 1 else convolve(x, stride))).relu()
         return x.float().mean((2, 3))
 
-    def encode(self, inputs: Tensor, body: Tensor) -> Tensor:
+    def encode(self, inputs: Tensor, body: Tensor, readout: Readout = ()) -> Tensor:
         return self.forward(inputs, body)
+
+    def observe(self, inputs: Tensor, body: Tensor) -> tuple[Tensor, list[NormInput]]:
+        seen: list[NormInput] = []
+        return self(inputs, body, seen=seen), seen
 
     def training_features(
         self, inputs: Sequence[Sequence[Tensor]], weights: Sequence[Tensors]

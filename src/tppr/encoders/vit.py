@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tppr.encoders.encoder import BODY, Encoder
+from tppr.encoders.readout import POOLINGS, Readout, Tap
 from tppr.encoders.vit_block import PromptedBlock
 from tppr.encoders.vit_checkpoint import Pretrained
 from tppr.encoders.workers import run_in_parts
@@ -28,7 +29,7 @@ _TOKENS_PER_GPU_PASS = 16384
 
 
 class PromptedViT(Encoder):
-    """Maps images and prompts to the final class token."""
+    """Its own output is the last class token. Every tap passes through the final LayerNorm."""
 
     patch_weight: Tensor
     patch_offsets: Tensor
@@ -47,6 +48,8 @@ class PromptedViT(Encoder):
         self.image_size = image_size
         self.width, _, self.patch_size, _ = pretrained.patches.weight.shape
         self.depth = len(pretrained.blocks)
+        depths = range(1, self.depth + 1)
+        self.taps = {Tap(pooling, depth): self.width for depth in depths for pooling in POOLINGS}
         self.norm_eps = pretrained.norm_eps
         self.grid, remainder = divmod(image_size, self.patch_size)
         self.tokens = self.grid**2 + 1
@@ -73,17 +76,17 @@ class PromptedViT(Encoder):
             self.register_buffer(name, tensor.clone(memory_format=torch.contiguous_format))
 
     @property
-    def no_prompts(self) -> Tensor:
-        return torch.zeros(self.depth, 0, self.width, device=self.device)
-
-    @property
     def images_per_pass(self) -> int:
         if self.device.type != "cpu":
             return max(1, _TOKENS_PER_GPU_PASS // self.tokens)
         return torch.get_num_threads() * max(1, _MOST_TOKENS_PER_THREAD // self.tokens)
 
     def forward(
-        self, inputs: Tensor, prompts: Tensor, counts: Sequence[int] | None = None
+        self,
+        inputs: Tensor,
+        prompts: Tensor,
+        counts: Sequence[int] | None = None,
+        readout: Readout = (),
     ) -> Tensor:
         """Features (B, D) of prepared inputs under prompts (U, L, D); L may be 0.
 
@@ -94,11 +97,14 @@ class PromptedViT(Encoder):
             prompts, counts = prompts[None], [len(inputs)]
         owners = (owner for owner, count in enumerate(counts) for _ in range(count))
         parts = inputs.tensor_split(self._count_parts(len(inputs)))
-        jobs = [partial(self._encode, counts=Counter(islice(owners, len(p)))) for p in parts]
+        jobs = [
+            partial(self._encode, counts=Counter(islice(owners, len(part))), readout=readout)
+            for part in parts
+        ]
         return jobs[0](inputs, prompts) if len(jobs) == 1 else run_in_parts(jobs, parts, prompts)
 
-    def encode(self, inputs: Tensor, body: Tensor) -> Tensor:
-        return self._encode(inputs, body[None], {0: inputs.shape[0]})
+    def encode(self, inputs: Tensor, body: Tensor, readout: Readout = ()) -> Tensor:
+        return self._encode(inputs, body[None], {0: inputs.shape[0]}, readout)
 
     def training_features(
         self, inputs: Sequence[Sequence[Tensor]], weights: Sequence[Tensors]
@@ -124,17 +130,29 @@ class PromptedViT(Encoder):
             return 1
         return min(images, threads * math.ceil(images / self.images_per_pass))
 
-    def _encode(self, inputs: Tensor, prompts_SULD: Tensor, counts: dict[int, int]) -> Tensor:
+    def _encode(
+        self, inputs: Tensor, prompts_SULD: Tensor, counts: dict[int, int], readout: Readout
+    ) -> Tensor:
         """`forward` on the calling thread. `counts` says how many inputs read each set."""
+        readout = readout or (Tap("class", self.depth),)
+        deepest, read = max(tap.depth for tap in readout), dict[Tap, Tensor]()
         tokens_BTD = self._embed(inputs)
-        own_SULD = prompts_SULD[min(counts) : max(counts) + 1]
-        with self._autocast():
-            for block, prompts_SLD in zip(self.blocks, own_SULD.unbind(1), strict=True):
-                class_only = block is self.blocks[-1]
-                tokens_BTD = block(tokens_BTD, prompts_SLD, list(counts.values()), class_only)
-        return F.layer_norm(
-            tokens_BTD[:, 0], (self.width,), self.final_gain, self.final_bias, self.norm_eps
+        prompts = prompts_SULD[min(counts) : max(counts) + 1].unbind(1)
+        for depth, block in enumerate(islice(self.blocks, deepest), 1):
+            class_only = depth == deepest and Tap("mean", depth) not in readout
+            with self._autocast():
+                tokens_BTD = block(
+                    tokens_BTD, prompts[depth - 1], list(counts.values()), class_only
+                )
+            read |= {tap: self._pool(tokens_BTD, tap) for tap in readout if tap.depth == depth}
+        return torch.cat([read[tap] for tap in readout], dim=1)
+
+    def _pool(self, tokens_BTD: Tensor, tap: Tap) -> Tensor:
+        chosen = tokens_BTD[:, 0] if tap.pooling == "class" else tokens_BTD[:, 1:]
+        normed = F.layer_norm(
+            chosen, (self.width,), self.final_gain, self.final_bias, self.norm_eps
         )
+        return normed if tap.pooling == "class" else normed.mean(1)
 
     def _embed(self, inputs: Tensor) -> Tensor:
         count, grid, patch = inputs.shape[0], self.grid, self.patch_size

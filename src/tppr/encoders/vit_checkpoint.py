@@ -4,7 +4,6 @@ The files are read directly: their key names are stable, whereas the module name
 transformers change between releases, and importing it costs several seconds.
 """
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +14,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from tppr import hub
+from tppr.encoders.files import hash_files, locate_checkpoint
 from tppr.errors import TpprError, first_line
 
-_FILES = ["config.json", "preprocessor_config.json", "model*.safetensors"]
 # Where each family keeps a block's first norm, second norm, and the MLP's two layers.
 _BLOCK_KEYS = {
     "vit": ("layernorm_before", "layernorm_after", "intermediate.dense", "output.dense"),
@@ -67,15 +65,14 @@ class Pretrained:
     final_norm: Affine
 
 
+def is_supported(config: dict[str, Any]) -> bool:
+    plain_gelu = not config.get("use_swiglu_ffn") and config.get("hidden_act", "gelu") == "gelu"
+    return config.get("model_type") in _BLOCK_KEYS and plain_gelu
+
+
 def read_pretrained(name: str) -> Pretrained:
-    """Load the backbone `name`, a hub name or a folder."""
-    folder = hub.locate(name, _FILES)
-    files = sorted(folder.glob("model*.safetensors"))
-    if not files or not (folder / "config.json").is_file():
-        raise TpprError(
-            f"The backbone '{name}' needs config.json and model.safetensors. "
-            "Pickled weights (.bin, .pth) are never loaded."
-        )
+    """Load a backbone whose configuration `is_supported`."""
+    folder, files = locate_checkpoint(name)
     try:
         return _parse(name, folder, files)
     except KeyError as error:
@@ -86,7 +83,7 @@ def read_pretrained(name: str) -> Pretrained:
 
 def _parse(name: str, folder: Path, files: list[Path]) -> Pretrained:
     config = json.loads((folder / "config.json").read_bytes())
-    family = _supported_family(name, config)
+    family = config["model_type"]
     tensors = {
         key.removeprefix(f"{family}."): tensor.float()
         for file in files
@@ -97,7 +94,7 @@ def _parse(name: str, folder: Path, files: list[Path]) -> Pretrained:
     preprocessor = json.loads(preprocessor_file.read_bytes()) if preprocessor_file.exists() else {}
     return Pretrained(
         name=name,
-        sha256=_hash_files(files),
+        sha256=hash_files(files),
         heads=config["num_attention_heads"],
         norm_eps=config["layer_norm_eps"],
         pixel_mean=preprocessor.get("image_mean", mean),
@@ -108,17 +105,6 @@ def _parse(name: str, folder: Path, files: list[Path]) -> Pretrained:
         blocks=[_block(tensors, family, index) for index in range(config["num_hidden_layers"])],
         final_norm=_affine(tensors, "layernorm"),
     )
-
-
-def _supported_family(name: str, config: dict[str, Any]) -> str:
-    family = config.get("model_type")
-    if family not in _BLOCK_KEYS:
-        raise TpprError(
-            f"The backbone '{name}' is a '{family}' model; it must be 'vit' or 'dinov2'."
-        )
-    if config.get("use_swiglu_ffn") or config.get("hidden_act", "gelu") != "gelu":
-        raise TpprError(f"The backbone '{name}' is not supported: its MLP must use plain GELU.")
-    return family
 
 
 def _block(tensors: dict[str, Tensor], family: str, index: int) -> BlockWeights:
@@ -145,12 +131,3 @@ def _block(tensors: dict[str, Tensor], family: str, index: int) -> BlockWeights:
 def _affine(tensors: dict[str, Tensor], key: str) -> Affine:
     weight = tensors[f"{key}.weight"]
     return Affine(weight, tensors.get(f"{key}.bias", torch.zeros(len(weight))))
-
-
-def _hash_files(files: list[Path]) -> str:
-    """The SHA-256 of the files joined; for one file, what `sha256sum` prints."""
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            hashlib.file_digest(stream, lambda: digest)
-    return digest.hexdigest()

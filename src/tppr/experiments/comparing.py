@@ -13,10 +13,13 @@ from tppr.data.dataset import select
 from tppr.data.sources import open_source
 from tppr.data.splits import task_sizes
 from tppr.devices import pick_device
+from tppr.encoders.kinds import kind_of
 from tppr.encoders.loading import load_encoder
 from tppr.errors import TpprError
 from tppr.experiments.grid import Cell, read_grid
 from tppr.experiments.jobs import Job, do_all
+from tppr.experiments.stored_runs import place, shared_defaults
+from tppr.methods import check_fit
 from tppr.progress import Listener
 from tppr.reporting.comparison import Comparison, qualified, splits_of
 from tppr.reporting.reports import add_comparison_page, add_page, runs_of, write_tables
@@ -49,7 +52,7 @@ def compare(
     read = read_grid(os.fspath(grid))
     folder = ComparisonFolder(Path(out))
     only = [only] if isinstance(only, str) else only
-    cells = read.cells(flatten(settings or {}), only, folder.defaults())
+    cells = read.cells(flatten(settings or {}), only, shared_defaults(folder))
     folder.check_fits()
     plan = Plan(title=read.title, entries=_entries(cells, folder))
 
@@ -88,7 +91,7 @@ def _entries(cells: list[Cell], folder: ComparisonFolder) -> list[Entry]:
     names = qualified([cell.name for cell in cells], tables, varied)
     splits = [own[0] if len(own) == 1 else "" for own in splits_of(tables)]
     rows = zip(names, splits, cells, strict=True)
-    homes = folder.place([(f"{name} {split}", cell.config) for name, split, cell in rows])
+    homes = place(folder, [(f"{name} {split}", cell.config) for name, split, cell in rows])
     return [
         Entry(name=name, folder=home, settings=table)
         for name, home, table in zip(names, homes, tables, strict=True)
@@ -99,6 +102,8 @@ def _check_inputs(runs: list[RunSettings]) -> None:
     """A slip in the grid's last row should show now, and not after hours."""
     for device in {run.device for run in runs}:
         pick_device(device)
+    for method, backbone in dict.fromkeys((run.method, run.backbone) for run in runs):
+        check_fit(method, backbone, kind_of(backbone))
     for data in dict.fromkeys(run.data for run in runs):
         with open_source(data) as catalogue:
             for run in {(run.classes, run.tasks): run for run in runs if run.data == data}.values():

@@ -6,13 +6,12 @@ from collections import Counter
 
 import torch
 
-from tppr.adapters.prompts import ModelSettings
 from tppr.assembly import Federation
 from tppr.data.catalogue import Catalogue
 from tppr.encoders.encoder import BODY, Encoder
 from tppr.experiments.scenario import plan_tasks
 from tppr.federation.roles import Task
-from tppr.network import network_on
+from tppr.network import ModelSettings, network_on
 from tppr.seeding import torch_stream
 from tppr.settings_files import flatten
 
@@ -66,7 +65,9 @@ def _seconds_per_pass(backbone: Encoder, trains: bool) -> float:
     A trial with gradients would be the peak of memory in a run that has none.
     """
     stream = torch_stream("forecast")
-    weights = network_on(backbone, ModelSettings()).new_body(stream)
+    weights = {BODY: backbone.no_prompts}
+    if trains:
+        weights = network_on(backbone, ModelSettings()).adapter.new_weights(stream)
     body = weights[BODY].requires_grad_(trains)
     images = torch.rand(backbone.images_per_pass, 3, 8, 8, generator=stream)
     for _ in range(2):

@@ -11,9 +11,12 @@ from tppr.config import Config, RunSettings, resolve
 from tppr.data.dataset import Dataset, load_dataset, select
 from tppr.data.sources import open_source
 from tppr.data.splits import task_sizes
+from tppr.encoders.kinds import kind_of
 from tppr.experiments.forecast import announce_time
 from tppr.experiments.presets import read_preset
 from tppr.experiments.simulation import Simulation
+from tppr.experiments.stored_runs import check_is_home, defaults_of
+from tppr.methods import check_fit
 from tppr.progress import Listener
 from tppr.reporting.reports import add_page
 from tppr.settings_files import Flat, flatten, read_file
@@ -40,7 +43,7 @@ def run(
     started = time.monotonic()
     folder = RunFolder(Path(out))
     resolved = _resolve(folder, config, preset, flatten(settings or {}))
-    folder.check_fits(resolved)
+    check_is_home(folder, resolved)
     if results := folder.read_results():
         logger.info("This run has already finished.")
         if not folder.page.exists():
@@ -50,8 +53,8 @@ def run(
     federation, dataset = _prepare(resolved, progress)
     simulation = Simulation(federation, dataset, folder, started)
     with exclusive(folder.path):
-        folder.check_fits(resolved)  # again: another process may have taken it meanwhile
-        folder.write_config(resolved)
+        check_is_home(folder, resolved)  # again: another process may have taken it meanwhile
+        folder.write_config(resolved.as_table())
         results = simulation.finish(progress)
         add_page(folder)
     return results
@@ -60,6 +63,7 @@ def run(
 def _prepare(config: Config[RunSettings], progress: Listener | None) -> tuple[Federation, Dataset]:
     """The source's listing, which grows with its images, is freed before the training."""
     general = config.general
+    check_fit(general.method, general.backbone, kind_of(general.backbone))  # before any download
     with open_source(general.data) as catalogue:
         chosen = select(catalogue, general, general.seed)
         task_sizes(len(chosen.class_names), general.tasks)  # fails before the slow steps do
@@ -77,4 +81,4 @@ def _resolve(
     named_in_file = file.pop("preset", None)
     preset = preset or named_in_file
     recipe = read_preset(str(preset)) if preset else {}
-    return resolve(RunSettings, folder.defaults(), recipe, file, flags=flags)
+    return resolve(RunSettings, defaults_of(folder), recipe, file, flags=flags)

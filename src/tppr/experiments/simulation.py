@@ -2,7 +2,7 @@
 
 import logging
 import time
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from statistics import fmean
 
@@ -58,8 +58,8 @@ class Simulation:
         self._clock = started
         if federation.config.general.cache:
             backbone = self._backbone
-            preprocessing = backbone.preprocessing.model_dump()
-            backbone.cache = FeatureCache(backbone.sha256, preprocessing, backbone.dtype)
+            identity = backbone.sha256, backbone.preprocessing.model_dump(), backbone.dtype
+            backbone.cache = cache(lambda readout: FeatureCache(*identity, *readout))
         self._account = _Account(
             weights_sha256=self._backbone.sha256, data_fingerprint=dataset.fingerprint()
         )

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tppr.data.images import ImageSet
 from tppr.encoders.encoder import Encoder
+from tppr.encoders.kinds import Need
 from tppr.heads.classifier import Classifier
 from tppr.records import Record, Tensors
 from tppr.settings import Section
@@ -152,13 +153,24 @@ class Method:
     without_training: Mapping[str, object] | None = None
     """Settings under which a task adds its images to the model but trains nothing, if any do."""
     on_resnet: Mapping[str, object] | None = None
-    """The defaults that differ on a ResNet. None if the method needs a pretrained ViT."""
+    """The defaults that differ on `resnet18`."""
     fixed: tuple[str, ...] = ()
     """Settings that shape the stored state, so that `learn` cannot change them later."""
     earlier_defaults: Mapping[str, object] | Sequence[Mapping[str, object]] = field(
         default_factory=dict
     )
-    """These are the defaults for a run or a model that was stored without one of their keys.
-    Give one table for each release that changed any."""
+    """For another package's method: the defaults of a run or a model that was stored without one
+    of their keys. Give one table for each release that changed any."""
     protocol: Mapping[str, object] = field(default_factory=dict)
     """Settings of `run` that the method overrules. One that has any is for experiments only."""
+    needs: Need | None = None
+    """Of the encoder. By default prompts, or with `on_resnet` anything that trains."""
+
+    @property
+    def need(self) -> Need:
+        return self.needs or (Need.PROMPTS if self.on_resnet is None else Need.TRAINING)
+
+    @property
+    def conditional_defaults(self) -> dict[str, object]:
+        """As a settings file would give them."""
+        return {f"on_resnet.{key}": value for key, value in (self.on_resnet or {}).items()}

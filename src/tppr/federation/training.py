@@ -11,17 +11,16 @@ import torch
 from pydantic import AfterValidator, Field
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD
+from tppr.adapters.adapter import Optimizer, can_fuse, trainable
 from tppr.data.transforms import Augmentation, augment
 from tppr.devices import upload
-from tppr.encoders.encoder import BODY, RUNNING
+from tppr.encoders.encoder import BODY
 from tppr.federation.averaging import Update
 from tppr.federation.roles import Shard, Site
+from tppr.heads.trained import HEAD
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section, whole_as_int
-
-Optimizer = Literal["adam", "sgd"]
 
 # Counted for a class that a site lacks: small, so the site neither trains it nor trains against it.
 _ABSENT_COUNT = 0.01
@@ -94,11 +93,6 @@ def even_batches(order: Tensor, steps: int, share: float) -> Sequence[Tensor]:
     return order.tensor_split(steps)[: max(1, round(share * steps))]
 
 
-def trainable(weights: Tensors) -> Tensors:
-    """A copy to take steps on."""
-    return {name: t.clone().requires_grad_(name != RUNNING) for name, t in weights.items()}
-
-
 @dataclass(eq=False)
 class _Trainee:
     """One site in the middle of its round."""
@@ -123,10 +117,6 @@ class TrainingSite(Site):
     @cached_property
     def current_labels(self) -> Tensor:
         return torch.tensor(self.task.current, device=self.backbone.device)
-
-    @property
-    def can_fuse(self) -> bool:
-        return self.backbone.device.type in ("cpu", "cuda")
 
     def starting_weights(self, request: Any, shard: Shard) -> Tensors:
         return request.weights
@@ -233,8 +223,8 @@ class TrainingSite(Site):
             groups[kind].append({"params": [weights[name]], "lr": decay * rate})
         optimizers: list[torch.optim.Optimizer] = []
         if groups["adam"]:
-            betas = train.adam_momentum, 0.999
-            optimizers.append(torch.optim.Adam(groups["adam"], betas=betas, fused=self.can_fuse))
+            betas, fused = (train.adam_momentum, 0.999), can_fuse(self.backbone.device)
+            optimizers.append(torch.optim.Adam(groups["adam"], betas=betas, fused=fused))
         if groups["sgd"]:
             optimizers.append(torch.optim.SGD(groups["sgd"], momentum=train.momentum))
         return optimizers

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tppr.records import Record
+from tppr.encoders.readout import Readout, readout_as_tensor, readout_from_tensor
+from tppr.records import STORED_AS, Record
 
 
 @dataclass(frozen=True)
@@ -15,11 +17,11 @@ class Classifier(Record):
     """Shapes: U blocks, L prompts, D width, M random features (else D), N classes."""
 
     prompts: Tensor
-    """(U, L, D); L may be 0. For a ResNet, its body."""
+    """The encoder's body: (U, L, D) prompts, where L may be 0, or another adapter's weights."""
     whitening: Tensor
     """(D, D), or empty for none."""
-    lift: Tensor
-    """(D, M) random projection before a ReLU, or empty for none."""
+    random_projection: Tensor = field(metadata={STORED_AS: "lift"})
+    """(D, M), before a ReLU; or empty for none."""
     weight: Tensor
     """(N, M)"""
     bias: Tensor
@@ -28,9 +30,16 @@ class Classifier(Record):
     """Whether the head reads features at unit length."""
     owners: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
     """(N,), or empty. If given, `prompts` stacks several, and this says which scores each class."""
+    taps: Tensor = field(default_factory=lambda: readout_as_tensor(()))
+    """The `readout`, as it is stored."""
 
-    def classify(self, features_under: Callable[[Tensor], Tensor]) -> Tensor:
-        """Logits of the images whose features, under given prompts, the function returns."""
+    @cached_property
+    def readout(self) -> Readout:
+        return readout_from_tensor(self.taps)
+
+    def classify(self, features_under: Callable[..., Tensor]) -> Tensor:
+        """Logits of the images whose features the function gives, for a body and a `readout=`."""
+        features_under = partial(features_under, readout=self.readout)
         if not self.owners.numel():
             return self.logits(features_under(self.prompts))
         each = torch.stack([self.logits(features_under(own)) for own in self.prompts], dim=2)
@@ -38,7 +47,7 @@ class Classifier(Record):
 
     def logits(self, features: Tensor) -> Tensor:
         embedded = torch.where(self.unit, directions(features, self.whitening), features)
-        return F.linear(lifted(embedded, self.lift), self.weight, self.bias)
+        return F.linear(random_features(embedded, self.random_projection), self.weight, self.bias)
 
 
 def directions(features: Tensor, whitening: Tensor | None = None) -> Tensor:
@@ -48,5 +57,5 @@ def directions(features: Tensor, whitening: Tensor | None = None) -> Tensor:
     return F.normalize(features, dim=-1)
 
 
-def lifted(unit: Tensor, lift: Tensor) -> Tensor:
-    return F.relu(unit @ lift) if lift.numel() else unit
+def random_features(unit: Tensor, projection: Tensor) -> Tensor:
+    return F.relu(unit @ projection) if projection.numel() else unit

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tppr.network import affine, new_affine
+from tppr.heads.linear import affine, new_affine
 from tppr.records import Tensors
 
 CONTRAST_KEYS = ("contrast_in", "contrast_out")

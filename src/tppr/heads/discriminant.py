@@ -4,14 +4,33 @@ Shapes: D width, N classes.
 """
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
+from tppr.heads.classifier import Classifier
 from tppr.heads.sums import PRIOR_VARIANCE, Sums
+from tppr.settings import Section
 
 _NEVER = -1e9
 
 
 _TINY = 1e-12
+
+
+class StatisticsOptions(Section):
+    shrinkage: float = Field(default=1.0, gt=0)
+    """Pull of the covariance towards a sphere, in images for each feature dimension."""
+    cosine: bool = False
+    """Choose a class by the angle to its whitened mean, not by the distance. For many classes."""
+
+
+def solved_head(sums: Sums, options: StatisticsOptions, body: Tensor) -> Classifier:
+    """For unit features under `body`."""
+    prior_images = options.shrinkage * sums.class_sums.shape[1]
+    weight, bias = discriminant(sums, prior_images, options.cosine)
+    return Classifier(body, torch.zeros(0), torch.zeros(weight.shape[1], 0), weight, bias).to(
+        body.device
+    )
 
 
 def discriminant(sums: Sums, prior_images: float, cosine: bool = False) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD
-from tppr.network import Network, affine
+from tppr.heads.linear import affine
+from tppr.heads.trained import HEAD, TrainedHead
 from tppr.records import Tensors
 
 TEXT_MAP = "text_map"
@@ -41,14 +41,14 @@ class Anchors:
         return self.weight * bounding_loss(mapped, self.embeddings[labels], self.radius)
 
 
-def mapped_to_text(network: Network, embedded: Tensor, weights: Tensors) -> Tensor:
-    return affine(embedded * network.gain, weights[TEXT_MAP])
+def mapped_to_text(head: TrainedHead, embedded: Tensor, weights: Tensors) -> Tensor:
+    return affine(embedded * head.gain, weights[TEXT_MAP])
 
 
-def read_out(network: Network, features: Tensor, weights: Tensors) -> Outputs:
-    embedded = network.embed(features)
-    mapped = mapped_to_text(network, embedded, weights)
-    return Outputs(embedded, network.logits(embedded, weights[HEAD]), mapped)
+def read_out(head: TrainedHead, features: Tensor, weights: Tensors) -> Outputs:
+    embedded = head.embed(features)
+    mapped = mapped_to_text(head, embedded, weights)
+    return Outputs(embedded, head.logits(embedded, weights[HEAD]), mapped)
 
 
 def new_text_map(text_width: int, width: int, stream: torch.Generator) -> Tensor:

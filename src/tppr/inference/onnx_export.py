@@ -48,6 +48,7 @@ def export(model: StrPath, onnx: StrPath, *, backbone: StrPath | None = None) ->
     predictor = Predictor(model, backbone, "cpu")
     whole = _Whole(predictor).eval()
     probes = predictor.backbone.prepare(dead_leaves(5, torch_stream("export")))
+    expected = whole(probes)  # before tracing, which cannot read the readout from its tensor
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # about the exporter's own internals
         program = torch.onnx.export(
@@ -69,6 +70,6 @@ def export(model: StrPath, onnx: StrPath, *, backbone: StrPath | None = None) ->
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     exported = torch.from_numpy(session.run(None, {_INPUT: probes.numpy()})[0])
-    if not (gap := (exported - whole(probes)).abs().max()) < _TOLERANCE:
+    if not (gap := (exported - expected).abs().max()) < _TOLERANCE:
         raise TpprError(f"The exported model's scores are off by {gap:.3f}, so it was not written.")
     write_atomically(file, content)

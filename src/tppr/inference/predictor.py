@@ -43,7 +43,7 @@ class Predictor:
         self.backbone = load_encoder(name, card.preprocessing.image_size, place, "fp32")
         self.backbone.check_is_that_of(card)
 
-    def probabilities(self, features_under: Callable[[Tensor], Tensor]) -> Tensor:
+    def probabilities(self, features_under: Callable[..., Tensor]) -> Tensor:
         return (self.classifier.classify(features_under) / (self.card.temperature or 1.0)).softmax(
             -1
         )

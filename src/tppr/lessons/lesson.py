@@ -14,7 +14,6 @@ from typing import Any, Protocol
 import torch
 
 from tppr.assembly import Federation
-from tppr.config import Config, Setup, defaults_behind, resolve
 from tppr.errors import TpprError
 from tppr.federation.history import History
 from tppr.federation.loop import learn_task
@@ -23,46 +22,24 @@ from tppr.federation.roles import Task
 from tppr.federation.transport import Transport
 from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
-from tppr.methods import find_method
+from tppr.lessons.settings import lesson_config
 from tppr.progress import Listener, Meter
 from tppr.records import Record
-from tppr.settings_files import Flat, flatten
+from tppr.settings_files import flatten
 from tppr.storage.checkpoint import Checkpoint, Position
 from tppr.storage.documents import Document
 from tppr.storage.files import exclusive
+from tppr.storage.migrations import as_in_format_1
 from tppr.storage.model_folder import (
-    ModelCard,
     TaskCard,
     find_card,
     read_part,
     save_model,
-    settings_of,
     verify,
     without_previous,
 )
 
 logger = logging.getLogger(__name__)
-
-_DEFAULTS = {
-    "method": "moments",
-    "image_size": 112,
-    "per_method.moments.rounds": 4,
-    # A lesson of a few classes says little about how the others drift, so later ones move gently.
-    "per_method.moments.moments.drift_weight": 1.0,
-    "per_method.moments.train.later_prompt_scale": 0.3,
-    "per_method.moments.moments.few_classes": 1,  # the two above already allow for that
-}
-# What the stored tensors were made under.
-_FIXED_AT_CREATION = (
-    "method",
-    "image_size",
-    "seed",
-    "model.prompts",
-    "moments.prompts",
-    "frozen.random_features",
-    "text.encoder",
-    "tppr.inter_replay",
-)
 
 
 class Sites(Protocol):
@@ -100,7 +77,7 @@ class Lesson:
     def __init__(self, folder: Path, settings: Mapping[str, Any], checkpoint: Checkpoint) -> None:
         self._folder, self._checkpoint = folder, checkpoint
         self.card = card = find_card(folder)
-        self.federation = Federation(_resolve(card, flatten(settings)))
+        self.federation = Federation(lesson_config(card, flatten(settings)))
         self.history = History(torch.zeros(0, dtype=torch.int64), CalibrationSums.empty())
         self.known = card.class_names if card else []
         if card:
@@ -117,7 +94,7 @@ class Lesson:
         job = [
             self.card.sha256 if self.card else None,
             self.federation.backbone.sha256,
-            self.federation.config.as_table() | {"device": None},
+            as_in_format_1(self.federation.config.as_table()) | {"device": None},
             task.class_names,
             *images,
         ]
@@ -228,23 +205,3 @@ def workspace(folder: Path) -> Iterator[Checkpoint]:
         finally:
             if finished or not (work / "checkpoint").exists():
                 shutil.rmtree(work, ignore_errors=True)
-
-
-def _resolve(card: ModelCard | None, flags: Flat) -> Config[Setup]:
-    if card is None:
-        return resolve(Setup, _DEFAULTS, flags=flags)
-    stored = settings_of(card)
-    config = resolve(Setup, defaults_behind(stored), stored, flags=flags)
-    before, now = flatten(resolve(Setup, stored, flags={}).as_table()), flatten(config.as_table())
-    for key in (*_FIXED_AT_CREATION, *find_method(card.method).fixed):
-        if key in before and now.get(key) != before[key] and not _moved(key, before[key]):
-            raise TpprError(
-                f"This model was made with {key} = {stored[key]}, which cannot change to "
-                f"{now.get(key)}. Leave it out, or teach a new model."
-            )
-    return config
-
-
-def _moved(key: str, old: object) -> bool:
-    """A text encoder's folder that is gone may be given at its new place."""
-    return key == "text.encoder" and Path(str(old)).is_absolute() and not Path(str(old)).exists()

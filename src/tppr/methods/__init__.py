@@ -9,6 +9,7 @@ import pkgutil
 from functools import cache
 from importlib.metadata import entry_points
 
+from tppr.encoders.kinds import EncoderKind
 from tppr.errors import TpprError, first_line
 from tppr.federation.roles import Method
 
@@ -37,3 +38,13 @@ def find_method(name: str) -> Method:
     if name not in methods:
         raise TpprError(f"Unknown method '{name}'. The methods are: {', '.join(methods)}.")
     return methods[name]
+
+
+def check_fit(name: str, backbone: str, kind: EncoderKind) -> None:
+    """Refuse a method whose need the encoder does not meet."""
+    if (need := find_method(name).need) not in kind.meets:
+        fitting = [own for own, method in all_methods().items() if method.need in kind.meets]
+        raise TpprError(
+            f"The method '{name}' needs {need.value}, but '{backbone}' is {kind.description}. "
+            f"These methods fit it: {', '.join(fitting)}."
+        )

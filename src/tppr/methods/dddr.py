@@ -16,13 +16,14 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD
+from tppr.adapters.adapter import Optimizer
 from tppr.data.images import ImageSet
 from tppr.data.transforms import Augmentation, augment, resize, to_float, to_uint8
 from tppr.federation.averaging import Train
 from tppr.federation.roles import Common, Method, Replay, Shard, Task
-from tppr.federation.training import Batch, Optimizer
+from tppr.federation.training import Batch
 from tppr.heads.contrast import CONTRAST_KEYS, contrastive_loss, new_projection, project
+from tppr.heads.trained import HEAD
 from tppr.methods.distilling import PoolBriefing, PoolOptions, PoolSite, TeacherServer
 from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
 from tppr.records import Notes, Record, Tensors
@@ -243,7 +244,7 @@ class DddrSite(PoolSite):
         network, options = self.network, self.options
         current, replayed = network.embed(features).tensor_split([len(batch.labels)])
         loss = self.task_loss(current, weights[HEAD], batch)
-        loss = loss + contrastive_loss(project(current * network.gain, weights), batch.labels)
+        loss = loss + contrastive_loss(project(current * network.head.gain, weights), batch.labels)
         if batch.replayed is None:
             return loss
         old_logits = network.logits(replayed, weights[HEAD][: self.task.known])

@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD
+from tppr.adapters.adapter import trainable
 from tppr.encoders.encoder import BODY
 from tppr.federation.roles import Method, Shard, Task
-from tppr.federation.training import Batch, trainable
+from tppr.federation.training import Batch
+from tppr.heads.trained import HEAD
 from tppr.methods.distilling import TeacherServer, TeacherSite
 from tppr.methods.finetune import AS_PUBLISHED, NetworkSettings
 from tppr.records import Record, Tensors

@@ -15,12 +15,13 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD
+from tppr.adapters.adapter import Optimizer, trainable
 from tppr.devices import upload
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Common, Method, Shard, Task
-from tppr.federation.training import Optimizer, even_batches, trainable
+from tppr.federation.training import even_batches
 from tppr.heads.sums import counts_fault
+from tppr.heads.trained import HEAD
 from tppr.methods.finetune import (
     AS_PUBLISHED,
     FinetuneBriefing,

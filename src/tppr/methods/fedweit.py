@@ -16,11 +16,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.adapter import Optimizer
 from tppr.adapters.layers import Layers
 from tppr.encoders.encoder import BODY, RUNNING
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Method, Shard, Task
-from tppr.federation.training import Batch, Optimizer
+from tppr.federation.training import Batch
 from tppr.heads.classifier import Classifier
 from tppr.methods.finetune import (
     AS_PUBLISHED,
@@ -125,7 +126,7 @@ class FedWeitServer(FinetuneServer):
 
     def initial_state(self) -> FedWeitState:
         state = super().initial_state()
-        layers = Layers(self.network(state))
+        layers = self.network(state).adapter.layers
         base, rest = layers.from_body(state.weights[BODY])
         return FedWeitState(
             state.weights | {BODY: rest},
@@ -151,12 +152,12 @@ class FedWeitServer(FinetuneServer):
     def blank_reply(self, state: FedWeitState, task: Task, round_index: int) -> Record:
         if round_index < self.settings.rounds:
             return BaseUpdate(Update.blank(state.weights), state.base, state.sent)
-        slots, layers = self.settings.fedweit.slots, Layers(self.network(state))
+        slots, layers = self.settings.fedweit.slots, self.network(state).adapter.layers
         attention = torch.zeros(layers.count, len(state.knowledge))
         return Knowledge(torch.zeros(slots), state.base.expand(slots, -1), state.sent, attention)
 
     def absorb(self, state: FedWeitState, task: Task, round_index: int, total: Any) -> FedWeitState:
-        layers = Layers(self.network(state))
+        layers = self.network(state).adapter.layers
         if isinstance(total, Knowledge):
             return self._with_task_finished(state, task, total, layers)
         step = total.base / layers.spread(total.sent.clamp(min=1))
@@ -169,7 +170,7 @@ class FedWeitServer(FinetuneServer):
 
     def classifier(self, state: FedWeitState) -> Classifier:
         network, tasks = self.network(state), state.tasks
-        layers, bodies = Layers(network), []
+        layers, bodies = network.adapter.layers, []
         for row in range(len(tasks["gate"])):
             own = {name: tensor[row] for name, tensor in tasks.items()}
             vector = state.base * layers.spread(own["gate"]) + own["offset"]
@@ -179,9 +180,9 @@ class FedWeitServer(FinetuneServer):
     def trainable_parameters(self, state: FedWeitState) -> tuple[int, int]:
         """Those of one site in the last task."""
         prompts, averaged = super().trainable_parameters(state)
-        attention = Layers(self.network(state)).count * self.settings.fedweit.slots
+        attention = self.network(state).adapter.layers.count * self.settings.fedweit.slots
         private = 2 * len(state.base) + len(state.sent) + attention * bool(state.owners.any())
-        return prompts + private * (RUNNING not in state.weights), averaged + private
+        return prompts + self.network(state).adapter.prompts_among(private), averaged + private
 
     def _with_task_finished(
         self, state: FedWeitState, task: Task, total: Knowledge, layers: Layers
@@ -210,7 +211,7 @@ class FedWeitSite(FinetuneSite):
 
     @cached_property
     def layers(self) -> Layers:
-        return Layers(self.network)
+        return self.network.adapter.layers
 
     def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
         if isinstance(request, TrainOnBase):
@@ -269,7 +270,7 @@ class FedWeitSite(FinetuneSite):
     @cached_property
     def _initial_base(self) -> Tensor:
         """Drawn again as the server drew it, so that it need not travel."""
-        body = self.network.new_body(torch_stream(self.seed, "initial model"))[BODY]
+        body = self.network.adapter.new_weights(torch_stream(self.seed, "initial model"))[BODY]
         return self.layers.from_body(body)[0]
 
     def _knowledge(self, shard: Shard) -> Knowledge:

@@ -11,14 +11,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD, ModelSettings
+from tppr.adapters.adapter import WholeNetworkTraining
 from tppr.encoders.encoder import BODY, RUNNING
-from tppr.encoders.resnet import ResNet18
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Method, Server, Task
-from tppr.federation.training import Batch, Optimizer, TrainingSite, TrainSettings
+from tppr.federation.training import Batch, TrainingSite, TrainSettings
 from tppr.heads.classifier import Classifier
-from tppr.network import Network, network_on
+from tppr.heads.trained import HEAD
+from tppr.network import ModelSettings, Network, network_on
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
@@ -27,23 +27,12 @@ AS_PUBLISHED = {"train.batch": 128, "train.correct_skew": False, "train.weighted
 """On a ResNet the methods are the published ones, without this project's additions."""
 
 
-class ResNetSettings(Section):
-    optimizer: Optimizer = "sgd"
-    """For all weights of `resnet18`, in place of those under `train`. Fresh in every round."""
-    lr: float = Field(default=0.01, ge=0)
-    """Its learning rate."""
-    momentum: float = Field(default=0.9, ge=0, lt=1)
-    """For SGD."""
-    weight_decay: float = Field(default=5e-4, ge=0)
-    """Added to the gradient."""
-
-
 class NetworkSettings(Section):
     rounds: int = Field(default=6, ge=1)
     """Rounds in each task."""
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
-    resnet: ResNetSettings = ResNetSettings()
+    resnet: WholeNetworkTraining = WholeNetworkTraining()
 
 
 class PlainModelSettings(ModelSettings):
@@ -77,13 +66,13 @@ class FinetuneServer(Server):
     def initial_state(self) -> FinetuneState:
         stream = torch_stream(self.seed, "initial model")
         network = network_on(self.backbone, self.settings.model)
-        weights = network.new_body(stream)
-        whitening = network.fitted_to(weights, stream).whitening
-        return FinetuneState(weights | {HEAD: network.new_rows(0, stream)}, whitening)
+        weights = network.adapter.new_weights(stream)
+        whitening = network.fitted_to(weights, stream).head.whitening
+        return FinetuneState(weights | {HEAD: network.head.new_rows(0, stream)}, whitening)
 
     def open_task(self, state: Any, task: Task) -> tuple[Any, Any]:
         stream = torch_stream(self.seed, "head", task.index)
-        rows = self.network(state).new_rows(task.classes - task.known, stream)
+        rows = self.network(state).head.new_rows(task.classes - task.known, stream)
         weights = state.weights | {HEAD: torch.cat([state.weights[HEAD], rows])}
         return replace(state, weights=weights), FinetuneBriefing(state.whitening)
 
@@ -107,12 +96,12 @@ class FinetuneServer(Server):
         return self.network(state).classifier(self.finished(state))
 
     def trainable_parameters(self, state: Any) -> tuple[int, int]:
-        prompts = 0 if isinstance(self.backbone, ResNet18) else state.weights[BODY].numel()
+        prompts = self.network(state).adapter.prompts_among(state.weights[BODY].numel())
         return prompts, sum(t.numel() for name, t in state.weights.items() if name != RUNNING)
 
     def cost(self, task: Task, images: int) -> float:
-        probed = not task.index and not isinstance(self.backbone, ResNet18)
-        return probed * self.settings.model.probe_images + 2 * self.trained_images(images)
+        probed = network_on(self.backbone, self.settings.model).head.probe_images
+        return (0 if task.index else probed) + 2 * self.trained_images(images)
 
     def trained_images(self, images: int) -> float:
         return images * self.settings.train.epochs * self.settings.rounds
@@ -138,21 +127,16 @@ class FinetuneSite(TrainingSite):
         targets = torch.searchsorted(current, batch.labels)
         rivals = self.network.logits(embedded, self._rival_rows(head)).detach()
         prior = batch.log_prior[current]
-        return self.network.task_loss(embedded, head[current], targets, prior, rivals)
+        return self.network.head.task_loss(embedded, head[current], targets, prior, rivals)
 
     def _rival_rows(self, head: Tensor) -> Tensor:
         """Those that this task's rows must beat, though they do not train."""
         return head[:0]
 
     def fresh_optimizers(self, weights: Tensors, round_index: int) -> list[torch.optim.Optimizer]:
-        if not isinstance(self.backbone, ResNet18):
-            return super().fresh_optimizers(weights, round_index)
-        own, trained = self.settings.resnet, [t for t in weights.values() if t.requires_grad]
-        rate = own.lr * self.settings.train.rate_share(round_index, self.settings.rounds)
-        shared: dict[str, Any] = {"weight_decay": own.weight_decay, "fused": self.can_fuse}
-        if own.optimizer == "adam":
-            return [torch.optim.Adam(trained, rate, **shared)]
-        return [torch.optim.SGD(trained, rate, own.momentum, **shared)]
+        share = self.settings.train.rate_share(round_index, self.settings.rounds)
+        single = self.network.adapter.single_optimizer(weights, self.settings.resnet, share)
+        return [single] if single else super().fresh_optimizers(weights, round_index)
 
 
 METHOD = Method(FinetuneSettings, FinetuneServer, FinetuneSite, on_resnet=AS_PUBLISHED)

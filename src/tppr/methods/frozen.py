@@ -6,35 +6,36 @@ is that of streaming LDA, RanPAC and Fed3R.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
 import torch
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from torch import Tensor
 
-from tppr.encoders.vit import PromptedViT
+from tppr.encoders.encoder import Encoder
+from tppr.encoders.kinds import Need
+from tppr.encoders.readout import parse_readout, readout_as_tensor
 from tppr.federation.roles import Method, Server, Shard, Site, Task
-from tppr.heads.classifier import Classifier, directions, lifted
-from tppr.heads.discriminant import discriminant
+from tppr.heads.classifier import Classifier, directions, random_features
+from tppr.heads.discriminant import StatisticsOptions, solved_head
 from tppr.heads.sums import Sums
 from tppr.records import Record
 from tppr.seeding import torch_stream
 from tppr.settings import Section
 
-_LIFTED_AT_ONCE = 4096
+_SUMMED_AT_ONCE = 4096
 
 
-class StatisticsOptions(Section):
-    shrinkage: float = Field(default=1.0, gt=0)
-    """Pull of the covariance towards a sphere, in images for each feature dimension."""
-    cosine: bool = False
-    """Choose a class by the angle to its whitened mean, not by the distance. For many classes."""
+def _tidy_readout(text: str) -> str:
+    return ", ".join(map(str, parse_readout(text)))
 
 
 class FrozenOptions(Section):
     random_features: int = Field(default=0, ge=0, le=16384)
     """Random ReLU features in place of the backbone's. M of them cost a site 4·M² bytes a task."""
+    readout: Annotated[str, AfterValidator(_tidy_readout)] = ""
+    """Depths to read side by side, such as "class 12, mean 6". Empty: the encoder's own output."""
 
 
 class FrozenSettings(Section):
@@ -47,27 +48,22 @@ class FrozenState(Record):
     sums: Sums
 
 
-def random_lift(settings: FrozenSettings, backbone: PromptedViT, seed: int) -> Tensor:
+def random_projection(options: FrozenOptions, backbone: Encoder, seed: int) -> Tensor:
     """Each party draws the same matrix, so it never travels. Unit features stay about unit."""
-    count = settings.frozen.random_features
-    lift = torch.randn(backbone.width, count, generator=torch_stream(seed, "random features"))
-    return (lift * math.sqrt(2 / max(count, 1))).to(backbone.device)
-
-
-def solve_head(sums: Sums, options: StatisticsOptions, prompts: Tensor, lift: Tensor) -> Classifier:
-    prior_images = options.shrinkage * sums.class_sums.shape[1]
-    weight, bias = discriminant(sums, prior_images, options.cosine)
-    return Classifier(prompts, torch.zeros(0), lift, weight, bias).to(prompts.device)
+    width, count = backbone.width_of(parse_readout(options.readout)), options.random_features
+    matrix = torch.randn(width, count, generator=torch_stream(seed, "random features"))
+    return (matrix * math.sqrt(2 / max(count, 1))).to(backbone.device)
 
 
 class FrozenServer(Server):
     settings: FrozenSettings
-    backbone: PromptedViT
     state_type = FrozenState
     briefing_type = Record
 
     def initial_state(self) -> FrozenState:
-        return FrozenState(Sums.empty(self.settings.frozen.random_features or self.backbone.width))
+        options = self.settings.frozen
+        width = self.backbone.width_of(parse_readout(options.readout))
+        return FrozenState(Sums.empty(options.random_features or width))
 
     def open_task(self, state: FrozenState, task: Task) -> tuple[FrozenState, Record]:
         return state, Record()
@@ -85,8 +81,13 @@ class FrozenServer(Server):
         return FrozenState(state.sums + total)
 
     def classifier(self, state: FrozenState) -> Classifier:
-        lift = random_lift(self.settings, self.backbone, self.seed)
-        return solve_head(state.sums, self.settings.statistics, self.backbone.no_prompts, lift)
+        options = self.settings.frozen
+        head = solved_head(state.sums, self.settings.statistics, self.backbone.no_prompts)
+        return replace(
+            head,
+            random_projection=random_projection(options, self.backbone, self.seed),
+            taps=readout_as_tensor(parse_readout(options.readout)),
+        )
 
     def trainable_parameters(self, state: FrozenState) -> tuple[int, int]:
         return 0, 0
@@ -97,19 +98,24 @@ class FrozenServer(Server):
 
 class FrozenSite(Site):
     settings: FrozenSettings
-    backbone: PromptedViT
 
     def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Sums]:
-        lift = random_lift(self.settings, self.backbone, self.seed)
+        projection = random_projection(self.settings.frozen, self.backbone, self.seed)
+        readout = parse_readout(self.settings.frozen.readout)
         for shard in shards:
-            unit = directions(self.backbone.features(shard.data.images, self.backbone.no_prompts))
+            unit = directions(
+                self.backbone.features(shard.data.images, self.backbone.no_prompts, readout)
+            )
             parts = zip(
-                unit.split(_LIFTED_AT_ONCE), shard.data.labels.split(_LIFTED_AT_ONCE), strict=True
+                unit.split(_SUMMED_AT_ONCE), shard.data.labels.split(_SUMMED_AT_ONCE), strict=True
             )
             each = (
-                Sums.of(lifted(part, lift), labels, self.task.classes) for part, labels in parts
+                Sums.of(random_features(part, projection), labels, self.task.classes)
+                for part, labels in parts
             )
             yield sum(each, next(each))
 
 
-METHOD = Method(FrozenSettings, FrozenServer, FrozenSite, without_training={})
+METHOD = Method(
+    FrozenSettings, FrozenServer, FrozenSite, without_training={}, needs=Need.PRETRAINED
+)

@@ -16,13 +16,14 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD
+from tppr.adapters.adapter import Optimizer
 from tppr.encoders.label_text import LabelEncoder, TextSettings
 from tppr.errors import TpprError
 from tppr.federation.roles import Common, Method, Task
-from tppr.federation.training import Batch, Optimizer, TrainSettings
+from tppr.federation.training import Batch, TrainSettings
 from tppr.heads.distillation import soft_cross_entropy
 from tppr.heads.text_map import TEXT_MAP, Anchors, Outputs, new_text_map, read_out
+from tppr.heads.trained import HEAD
 from tppr.methods.distilling import InvertingServer, PoolBriefing, PoolOptions, PoolSite
 from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
 from tppr.records import Record, Tensors
@@ -148,7 +149,7 @@ class LanderSite(PoolSite):
         return super().optimizers() | {TEXT_MAP: rule}
 
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
-        outputs, real = read_out(self.network, features, weights), len(batch.labels)
+        outputs, real = read_out(self.network.head, features, weights), len(batch.labels)
         loss = self.current_loss(outputs[:real], weights[HEAD], batch)
         if batch.replayed is None:
             return loss
@@ -172,7 +173,7 @@ class LanderSite(PoolSite):
 
     @cached_property
     def targets(self) -> Outputs:
-        return read_out(self.network, self.pool_features, self.teacher.weights)
+        return read_out(self.network.head, self.pool_features, self.teacher.weights)
 
     def teacher_outputs(self, batch: Batch) -> Outputs:
         assert batch.replayed is not None
@@ -180,7 +181,7 @@ class LanderSite(PoolSite):
 
     def previous_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
         target = self.teacher_outputs(batch)
-        drift = self.network.gain**2 * F.mse_loss(outputs.embedded, target.embedded)
+        drift = self.network.head.gain**2 * F.mse_loss(outputs.embedded, target.embedded)
         return (
             soft_cross_entropy(outputs.logits[:, : self.task.known], target.logits)
             + F.mse_loss(outputs.mapped, target.mapped)
@@ -190,22 +191,18 @@ class LanderSite(PoolSite):
     def intrusion_loss(self, outputs: Outputs, head: Tensor, batch: Batch) -> Tensor:
         """New rows that only ever had to beat the old ones would take over their images."""
         new = self.network.logits(outputs.embedded.detach(), head[self.task.known :])
-        old = self.network.with_background(self.teacher_outputs(batch).logits)
+        old = self.network.head.with_background(self.teacher_outputs(batch).logits)
         return (torch.cat([old, new], dim=1).logsumexp(1) - old.logsumexp(1)).mean()
 
 
-# These leave out our additions to the head and the pool, so they also serve on a ResNet.
-EARLIER_DEFAULTS: dict[str, object] = {
+# As published, without our additions to the head and the pool.
+_ON_RESNET = {
+    **AS_PUBLISHED,
     "lander.old_rivals": False,
     "lander.intrusion_weight": 0.0,
     "lander.pool_views": 1,
     "synthesis.learn_statistics": True,
     "train.head_lr": 0.01,
-}
-
-_ON_RESNET = {
-    **AS_PUBLISHED,
-    **EARLIER_DEFAULTS,
     "resnet.lr": 0.04,
     "train.schedule": "cosine",
     "train.cosine_floor": 0.025,
@@ -217,10 +214,4 @@ _ON_RESNET = {
     "synthesis.student_decay": 2e-4,
 }
 
-METHOD = Method(
-    LanderSettings,
-    LanderServer,
-    LanderSite,
-    on_resnet=_ON_RESNET,
-    earlier_defaults=EARLIER_DEFAULTS,
-)
+METHOD = Method(LanderSettings, LanderServer, LanderSite, on_resnet=_ON_RESNET)

@@ -7,10 +7,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD
 from tppr.federation.roles import Method, Task
 from tppr.federation.training import Batch
 from tppr.heads.distillation import soft_cross_entropy
+from tppr.heads.trained import HEAD
 from tppr.methods.distilling import TeacherServer, TeacherSite
 from tppr.methods.finetune import AS_PUBLISHED, NetworkSettings
 from tppr.records import Tensors

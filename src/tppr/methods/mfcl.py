@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from tppr.adapters.prompts import HEAD
 from tppr.data.transforms import resize, to_uint8
 from tppr.devices import upload
 from tppr.encoders.encoder import Encoder
 from tppr.errors import Diverged
 from tppr.federation.roles import Method, Replay, Shard, Task
 from tppr.federation.training import Batch
+from tppr.heads.trained import HEAD
 from tppr.methods.distilling import TeacherBriefing, TeacherServer, TeacherSite
 from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
 from tppr.network import Teacher
@@ -129,7 +129,7 @@ class MfclServer(TeacherServer):
     def _generator_loss(self, images: Tensor, teacher: Teacher) -> Tensor:
         options = self.settings.mfcl
         inputs = resize(images, self.backbone.image_size)
-        features, seen = teacher.network.observe(inputs, teacher.body)
+        features, seen = self.backbone.observe(inputs, teacher.body)
         logits = teacher.logits(features)
         return (
             F.cross_entropy(logits / options.temperature, logits.argmax(1))

@@ -14,14 +14,17 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD, PROMPTS, cosine_logits, initial_prompts, whitening_of
+from tppr.adapters.prompts import PROMPTS, DeepPrompts
+from tppr.encoders.kinds import Need
 from tppr.encoders.vit import PromptedViT
 from tppr.federation.averaging import Train, Update
 from tppr.federation.roles import Common, Method, Server, Shard, Task
 from tppr.federation.training import Batch, TrainingSite, TrainSettings
 from tppr.heads.classifier import Classifier, directions
+from tppr.heads.cosine import cosine_logits, whitening_of
+from tppr.heads.discriminant import StatisticsOptions, solved_head
 from tppr.heads.sums import Sums, carry
-from tppr.methods.frozen import StatisticsOptions, solve_head
+from tppr.heads.trained import HEAD
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
@@ -170,9 +173,7 @@ class MomentsServer(Server):
         return replace(state, before=total, weights=weights, view=view.to_tensors())
 
     def classifier(self, state: MomentsState) -> Classifier:
-        return solve_head(
-            state.sums, self.settings.statistics, state.prompts, torch.zeros(self.backbone.width, 0)
-        )
+        return solved_head(state.sums, self.settings.statistics, state.prompts)
 
     def trainable_parameters(self, state: MomentsState) -> tuple[int, int]:
         """The temporary head does not count: it is no part of the model."""
@@ -239,7 +240,9 @@ class MomentsServer(Server):
 
     def _fresh_prompts(self) -> Tensor:
         stream = torch_stream(self.seed, "initial model")
-        return initial_prompts(self.backbone, self.settings.moments.prompts, stream)
+        return DeepPrompts(self.backbone, self.settings.moments.prompts).new_weights(stream)[
+            PROMPTS
+        ]
 
     def _between_tasks(self, prompts: Tensor, sums: Sums) -> MomentsState:
         return MomentsState(prompts, sums, Sums.empty(0), {}, {})
@@ -301,21 +304,10 @@ class MomentsSite(TrainingSite):
         return directions(self.backbone.features(shard.data.images, prompts))
 
 
-_EARLIER_DEFAULTS: list[dict[str, object]] = [
-    {
-        "moments.probes": 0,
-        "moments.server_step": 0.0,
-        "train.min_steps": 1,
-        "train.adam_momentum": 0.9,
-        "train.correct_skew": True,
-    },
-    {"moments.few_classes": 1},
-]
-
 METHOD = Method(
     MomentsSettings,
     MomentsServer,
     MomentsSite,
     without_training={"rounds": 0},
-    earlier_defaults=_EARLIER_DEFAULTS,
+    needs=Need.PROMPTS,
 )

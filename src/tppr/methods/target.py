@@ -7,9 +7,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD
 from tppr.federation.roles import Method, Task
 from tppr.federation.training import Batch
+from tppr.heads.trained import HEAD
 from tppr.methods.distilling import InvertingServer, PoolOptions, PoolSite
 from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
 from tppr.records import Record, Tensors

@@ -11,15 +11,15 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from tppr.adapters.adapter import Optimizer
 from tppr.adapters.prompts import PROMPTS
 from tppr.adapters.subspace import RankRule, block_moments, protected_directions, remove_protected
+from tppr.encoders.kinds import Need
 from tppr.encoders.vit import PromptedViT
 from tppr.errors import TpprError
 from tppr.federation.averaging import Update
 from tppr.federation.roles import Common, Method, Task
-from tppr.federation.training import Optimizer
 from tppr.methods.lander import (
-    EARLIER_DEFAULTS,
     LanderBriefing,
     LanderServer,
     LanderSettings,
@@ -167,4 +167,4 @@ class TpprSite(LanderSite):
                 prompts.copy_(origin + remove_protected(prompts - origin, protected))
 
 
-METHOD = Method(TpprSettings, TpprServer, TpprSite, earlier_defaults=EARLIER_DEFAULTS)
+METHOD = Method(TpprSettings, TpprServer, TpprSite, needs=Need.PROMPTS)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from tppr.errors import TpprError, first_line
 from tppr.reporting.comparison import Comparison, Run
 from tppr.reporting.sheets import WRITERS
-from tppr.settings_files import read_file
 from tppr.storage.comparison_folder import ComparisonFolder, Plan
 from tppr.storage.files import StrPath, as_paths, write_atomically
+from tppr.storage.migrations import without_format
 from tppr.storage.run_folder import PAGE, RunFolder
 from tppr.text import storable
 
@@ -135,7 +135,7 @@ def _as_numbers_run(path: Path) -> str:
 
 def _read_run(folder: RunFolder) -> Run:
     """The settings stay as stored, so a method that is not installed here can be reported on."""
-    settings = read_file(folder.config_file)
+    settings = without_format(folder.read_config())
     name = str(settings.get("method", "unknown"))
     return Run(name, folder.path, settings, folder.read_results())
 

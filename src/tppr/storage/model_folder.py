@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import safetensors.torch
 from pydantic import BaseModel, Field
@@ -19,6 +19,7 @@ from tppr.records import Record, Tensors
 from tppr.settings_files import Flat, flatten
 from tppr.storage.documents import Document, Hex256
 from tppr.storage.files import holds_anything, tensor_bytes, write_atomically
+from tppr.storage.migrations import FORMAT
 
 CARD = "model.json"
 _TENSOR_FILE = re.compile(r"(classifier|state|history)-[0-9a-f]{12}\.safetensors(\.partial)?")
@@ -53,6 +54,8 @@ class TaskCard(BaseModel):
 
 
 class ModelCard(Document):
+    NEWEST_FORMAT: ClassVar[int] = FORMAT
+    format_version: int = FORMAT
     backbone: BackboneCard
     preprocessing: Preprocessing
     method: str

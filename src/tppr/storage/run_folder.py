@@ -1,6 +1,5 @@
 """A run folder: `config.toml`, `checkpoint/`, and at the end `model/`, results and a report."""
 
-import json
 from pathlib import Path
 
 import safetensors.torch
@@ -9,25 +8,17 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from tppr.config import Config, RunSettings, defaults_behind, resolve
-from tppr.errors import TpprError, first_line, name_some
-from tppr.settings import whole_as_int
-from tppr.settings_files import Flat, flatten, read_file
+from tppr.errors import TpprError, first_line
+from tppr.settings_files import Flat, read_file
 from tppr.storage.checkpoint import Checkpoint
-from tppr.storage.files import holds_anything, tensor_bytes, write_atomically
+from tppr.storage.files import tensor_bytes, write_atomically
+from tppr.storage.migrations import FORMAT, FORMAT_KEY
 from tppr.storage.results import Results
 
 PAGE = "report.html"
 """The report's name, in a run's folder and in any other."""
 # These change the result by rounding at most, so a run may go on with other values.
 FREE_TO_CHANGE = {"device", "cache"}
-
-
-def identity(config: Config[RunSettings]) -> str:
-    """Equal for settings that may share a run folder. A default of 1 may be read back as 1.0."""
-    settings = flatten(config.as_table())
-    keys = sorted(settings.keys() - FREE_TO_CHANGE)
-    return json.dumps({key: whole_as_int(settings[key]) for key in keys})
 
 
 class RunFolder:
@@ -43,39 +34,14 @@ class RunFolder:
     def finished(self) -> bool:
         return self._results_file.exists()
 
-    def read_config(self) -> Config[RunSettings]:
-        stored = read_file(self.config_file)
-        return resolve(RunSettings, defaults_behind(stored), stored, flags={})
+    def read_config(self) -> Flat:
+        """The settings as they were stored."""
+        return read_file(self.config_file)
 
-    def defaults(self) -> Flat:
-        return defaults_behind(read_file(self.config_file)) if self.config_file.is_file() else {}
-
-    def check_fits(self, config: Config[RunSettings]) -> None:
-        """Refuse a folder that holds anything but a run with these settings."""
-        if not holds_anything(self.path):
-            return
-        if not self.config_file.is_file():
-            raise TpprError(
-                f"'{self.path}' is not empty and is no run folder. Choose another --out."
-            )
-        if changes := self.changes(config):
-            raise TpprError(
-                f"'{self.path}' holds a run with other settings: {name_some(changes, 5)} "
-                "Choose another --out."
-            )
-
-    def changes(self, config: Config[RunSettings]) -> list[str]:
-        old, new = flatten(self.read_config().as_table()), flatten(config.as_table())
-        keys = ["method"] if old["method"] != new["method"] else sorted(old.keys() | new.keys())
-        return [
-            f"{key} is {old.get(key, 'unset')} there and {new.get(key, 'unset')} here"
-            for key in keys
-            if old.get(key) != new.get(key) and key not in FREE_TO_CHANGE
-        ]
-
-    def write_config(self, config: Config[RunSettings]) -> None:
+    def write_config(self, table: Flat) -> None:
         if not self.config_file.exists():
-            write_atomically(self.config_file, tomli_w.dumps(config.as_table()).encode())
+            content = tomli_w.dumps({FORMAT_KEY: FORMAT} | table)
+            write_atomically(self.config_file, content.encode())
 
     def write_synthetic(self, task: int, images: Tensor, labels: Tensor) -> None:
         """Some images that were replayed in a task, counted from 1."""

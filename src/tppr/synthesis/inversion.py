@@ -122,9 +122,9 @@ class Inversion(ABC):
     def _loss(self, images: Tensor, labels: Tensor, adversarial: bool) -> Tensor:
         teacher, settings = self.teacher, self.settings
         inputs = self.prepare(augment(images, settings.augment, self.stream))
-        features, seen = teacher.network.observe(inputs, teacher.body)
+        features, seen = self.backbone.observe(inputs, teacher.body)
         logits = teacher.logits(features)
-        wrong = F.cross_entropy(teacher.network.with_background(logits), labels)
+        wrong = F.cross_entropy(teacher.network.head.with_background(logits), labels)
         loss = settings.class_weight * wrong + self.feature_loss(features, labels)
         loss = loss + settings.norm_weight * self._norm_loss(seen)
         if not adversarial:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tppr.encoders.resnet import NormInput
+from tppr.encoders.encoder import NormInput
 from tppr.heads.distillation import kl_divergence
 
 _BLUR_SIDE, _BLUR_VARIANCE = 5, 2.0

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD
+from tppr.heads.trained import HEAD
 from tppr.network import Teacher
 from tppr.synthesis.generator import LATENT, decoder
 from tppr.synthesis.inversion import BETAS, Inversion, InversionSettings

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from tppr.adapters.prompts import HEAD
-from tppr.federation.training import Optimizer, trainable
+from tppr.adapters.adapter import Optimizer, trainable
 from tppr.heads.distillation import kl_divergence
 from tppr.heads.text_map import TEXT_MAP, mapped_to_text, new_text_map
+from tppr.heads.trained import HEAD
 from tppr.network import Teacher
 from tppr.settings import Section
 
@@ -43,8 +43,8 @@ class Student:
         self._teacher, self._settings, self._stream = teacher, settings, stream
         self._text_weight = text_weight
         network, backbone = teacher.network, teacher.network.backbone
-        self.weights = network.new_body(stream)
-        self.weights[HEAD] = network.new_rows(len(teacher.weights[HEAD]), stream)
+        self.weights = network.adapter.new_weights(stream)
+        self.weights[HEAD] = network.head.new_rows(len(teacher.weights[HEAD]), stream)
         if TEXT_MAP in teacher.weights:
             text_map = new_text_map(len(teacher.weights[TEXT_MAP]), backbone.width, stream)
             self.weights[TEXT_MAP] = text_map.to(backbone.device)
@@ -72,8 +72,8 @@ class Student:
             ).mean()
             if TEXT_MAP in weights:
                 loss = loss + self._text_weight * F.mse_loss(
-                    mapped_to_text(network, own, weights),
-                    mapped_to_text(network, target, teacher.weights),
+                    mapped_to_text(network.head, own, weights),
+                    mapped_to_text(network.head, target, teacher.weights),
                 )
             optimizer.zero_grad()
             loss.backward()

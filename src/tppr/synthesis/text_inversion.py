@@ -63,5 +63,5 @@ class TextInversion(Inversion):
 
     def feature_loss(self, features: Tensor, labels: Tensor) -> Tensor:
         network = self.teacher.network
-        mapped = mapped_to_text(network, network.embed(features), self.teacher.weights)
+        mapped = mapped_to_text(network.head, network.embed(features), self.teacher.weights)
         return self._anchors.loss(mapped, labels)

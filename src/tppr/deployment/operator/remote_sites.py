@@ -23,7 +23,6 @@ from tppr.federation.roles import Task
 from tppr.federation.transport import Transport
 from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
-from tppr.lessons.lesson import Lesson
 from tppr.privacy.masks import Masking
 from tppr.records import Record, Total, prefixed
 

@@ -1,0 +1,42 @@
+"""Which activations of an encoder make up an image's features."""
+
+import re
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+Pooling = Literal["class", "mean"]
+"""The class token, or the mean over all positions of the image."""
+POOLINGS: tuple[Pooling, ...] = ("class", "mean")
+
+
+class Tap(NamedTuple):
+    pooling: Pooling
+    depth: int
+    """Counted from 1: after a transformer's block, or a convolutional network's stage."""
+
+    def __str__(self) -> str:
+        return f"{self.pooling} {self.depth}"
+
+
+Readout = tuple[Tap, ...]
+"""The features are its taps side by side. Without any, they are the encoder's own output."""
+
+
+def parse_readout(text: str) -> Readout:
+    taps = []
+    for part in filter(str.strip, re.split("[,;]", text.lower())):
+        if not (found := re.fullmatch(r"\s*(class|mean)[\s:]*([1-9]\d{0,3})\s*", part)):
+            raise ValueError("must list poolings and depths, such as 'class 12, mean 6'")
+        taps.append(Tap("class" if found[1] == "class" else "mean", int(found[2])))
+    return tuple(dict.fromkeys(taps))
+
+
+def readout_as_tensor(readout: Readout) -> Tensor:
+    rows = [(POOLINGS.index(tap.pooling), tap.depth) for tap in readout]
+    return torch.tensor(rows, dtype=torch.int64).view(-1, 2)
+
+
+def readout_from_tensor(rows: Tensor) -> Readout:
+    return tuple(Tap(POOLINGS[pooling], depth) for pooling, depth in rows.tolist())

@@ -1,0 +1,1 @@
+"""Named settings for a new model."""

@@ -24,7 +24,9 @@ from tppr.experiments.presets import read_preset
 from tppr.experiments.scenario import Scenario
 from tppr.experiments.simulation import Simulation
 from tppr.federation.averaging import Train, Update
-from tppr.federation.roles import Common, Shard, Task
+from tppr.federation.phases import Round
+from tppr.federation.roles import Common
+from tppr.federation.task import Shard, Task
 from tppr.federation.transport import Traffic
 from tppr.methods.tppr import TpprBriefing, TpprSite
 from tppr.records import Record, Total
@@ -70,14 +72,14 @@ class GridTransport:
     def __init__(self, grid: Grid, task: Task) -> None:
         self.grid, self.task = grid, task
 
-    def exchange(self, briefing: Record, round_index: int, request: Record) -> Record:
+    def exchange(self, briefing: Record, round: Round, request: Record, _: object) -> Record:
         content = RecordDict(
             {
-                "place": ConfigRecord({"task": self.task.index, "round": round_index}),
+                "place": ConfigRecord({"task": self.task.index, "round": round.index}),
                 "request": ArrayRecord(request.to_tensors()),
             }
         )
-        if round_index == 0:
+        if round.number == 0:
             content["briefing"] = ArrayRecord(briefing.to_tensors())
         total = Total()
         messages = [Message(content, node, "train") for node in self.grid.get_node_ids()]

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from benchmarks.literal_vit import LiteralViT
 from tppr.federation.averaging import Train, Update
-from tppr.federation.roles import Common, Shard, Site, Task
+from tppr.federation.roles import Common
+from tppr.federation.task import Shard, Task
 from tppr.federation.training import Batch
 from tppr.heads.text_map import Outputs, read_out
 from tppr.methods.tppr import TpprBriefing, TpprSettings, TpprSite
@@ -30,8 +31,8 @@ def literal_vit(name: str, device: torch.device, dtype: torch.dtype) -> LiteralV
 
 class LiteralSite(TpprSite):
     def __init__(self, settings: TpprSettings, common: Common, task: Task, briefing: TpprBriefing):
-        Site.__init__(self, settings, common, task, briefing)  # no teacher outputs in advance
-        self.pool = self.pool_views()
+        super().__init__(settings, common, task, briefing)
+        self.lander_loss.teacher_outputs = self.teacher_outputs  # none in advance
         self.model = literal_vit(self.backbone.name, self.backbone.device, self.backbone.dtype)
 
     def respond(

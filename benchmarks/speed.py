@@ -17,6 +17,10 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import platform
+import re
+from contextlib import suppress
+
 from benchmarks.literal_round import LiteralSite
 from tppr.assembly import Federation
 from tppr.config import RunSettings, resolve
@@ -26,7 +30,9 @@ from tppr.data.transforms import to_uint8
 from tppr.encoders.vit import PromptedViT
 from tppr.experiments.presets import read_preset
 from tppr.federation.averaging import Train
-from tppr.federation.roles import Common, Server, Shard, Site, Task
+from tppr.federation.phases import rounds_of
+from tppr.federation.roles import Common, Server, Site
+from tppr.federation.task import Shard, Task
 from tppr.federation.transport import InProcessTransport, Traffic
 from tppr.methods.tppr import TpprSite
 from tppr.records import Record
@@ -34,6 +40,9 @@ from tppr.seeding import torch_stream
 
 CLASSES = 8
 POOL = 4
+# A median is steady once its 95 % interval is within this share of it on either side.
+STEADY = 0.03
+FEWEST_REPEATS, MOST_REPEATS = 7, 41
 # Adam turns a gradient near zero into a full step of either sign, which magnifies rounding.
 TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.5}
 
@@ -50,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--steps", type=int, default=2, help="for each site in a round")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, help="default: until the medians are steady")
     parser.add_argument("--json", action="store_true")
     return parser.parse_args()
 
@@ -116,6 +125,26 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return now() - start
 
 
+def interval(values: list[float]) -> tuple[float, float]:
+    """Holds the true median with about 95 % confidence, whatever the distribution."""
+    ordered = sorted(values)
+    outside = max(0, round(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))) - 1)
+    return ordered[outside], ordered[-1 - outside]
+
+
+def is_steady(values: list[float]) -> bool:
+    middle = median(values)
+    close = all(abs(end - middle) <= STEADY * middle for end in interval(values))
+    return close and len(values) >= FEWEST_REPEATS
+
+
+def processor() -> str:
+    with suppress(OSError, TypeError):
+        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+        return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+    return platform.processor() or platform.machine()
+
+
 def measure(arguments: argparse.Namespace) -> dict[str, object]:
     federation = make_federation(arguments)
     backbone, settings, general = (
@@ -129,6 +158,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, object]:
     images = (
         general.clients * arguments.steps * (settings.train.batch + settings.lander.replay_batch)
     )
+    first_round = rounds_of(federation.server.phases(task))[0]
     prompts: dict[type[Site], torch.Tensor] = {}
 
     def make_site(kind: type[Site]) -> Site:
@@ -138,7 +168,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, object]:
 
     def play(kind: type[Site], shards: list[Shard]) -> None:
         transport = InProcessTransport(lambda *_: sites[kind], task, shards, Traffic(), {})
-        total = transport.exchange(briefing, 0, request)
+        total = transport.exchange(briefing, first_round, request, Record)
         prompts[kind] = total.applied_to(request.weights)["prompts"]
 
     side = 2048 if device.type == "cpu" else 8192
@@ -152,31 +182,43 @@ def measure(arguments: argparse.Namespace) -> dict[str, object]:
         "literal": lambda: play(LiteralSite, shards),
     }
     work["product"]()
-    repeats = [
-        {k: seconds(job, device) for k, job in work.items()} for _ in range(arguments.repeats)
-    ]
-    product, ours, literal = (median(repeat[name] for repeat in repeats) for name in work)
     # Our teacher sees the pool once a task, and a round bears its share of that.
-    ours += seconds(lambda: make_site(TpprSite), device) / settings.rounds
+    work["teacher"] = lambda: make_site(TpprSite).pool.features
+    flops = images * flops_per_image(backbone, request.weights["prompts"])
+    product_flops = products * 2 * math.pow(side, 3)
+    repeats, speedups, shares = [], [], []
+    while len(repeats) < (arguments.repeats or MOST_REPEATS):
+        took = {name: seconds(job, device) for name, job in work.items()}
+        took["ours"] += took.pop("teacher") / settings.rounds
+        repeats.append(took)
+        # Ratios within one repeat, since a shared host's speed drifts between them.
+        speedups.append(took["literal"] / took["ours"])
+        shares.append(flops / took["ours"] / (product_flops / took["product"]))
+        if not arguments.repeats and is_steady(speedups) and is_steady(shares):
+            break
+    product, ours, literal = (median(own[name] for own in repeats) for name in repeats[0])
 
     step = prompts[LiteralSite] - request.weights["prompts"]
     difference = float((prompts[TpprSite] - prompts[LiteralSite]).norm() / step.norm())
     assert difference < TOLERANCE[backbone.dtype], f"the two rounds differ by {difference}"
-    peak = products * 2 * math.pow(side, 3) / product
-    achieved = images * flops_per_image(backbone, request.weights["prompts"]) / ours
     return {
         "backbone": backbone.name,
         "image_size": backbone.image_size,
         "device": torch.cuda.get_device_name() if device.type == "cuda" else device.type,
+        "processor": processor(),
         "precision": str(backbone.dtype).removeprefix("torch."),
         "threads": torch.get_num_threads(),
         "images_per_round": images,
         "images_per_second": round(images / ours, 2),
         "literal_images_per_second": round(images / literal, 2),
-        "round_speedup": round(literal / ours, 3),
-        "gflops": round(achieved / 1e9, 1),
-        "matmul_peak_gflops": round(peak / 1e9, 1),
-        "share_of_matmul_peak": round(achieved / peak, 3),
+        "round_speedup": round(median(speedups), 3),
+        "round_speedup_interval": [round(end, 3) for end in interval(speedups)],
+        "gflops": round(flops / ours / 1e9, 1),
+        "matmul_peak_gflops": round(product_flops / product / 1e9, 1),
+        "share_of_matmul_peak": round(median(shares), 3),
+        "share_of_matmul_peak_interval": [round(end, 3) for end in interval(shares)],
+        "repeats": len(repeats),
+        "steady": is_steady(speedups) and is_steady(shares),
         "relative_prompt_difference": difference,
     }
 
@@ -184,5 +226,5 @@ def measure(arguments: argparse.Namespace) -> dict[str, object]:
 if __name__ == "__main__":
     options = parse_arguments()
     figures = measure(options)
-    table = "\n".join(f"{name:<28}{value}" for name, value in figures.items())
+    table = "\n".join(f"{name:<32}{value}" for name, value in figures.items())
     print(json.dumps(figures) if options.json else table)

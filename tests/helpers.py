@@ -93,6 +93,9 @@ class Federation(assembly.Federation):
     def shards(self, task):
         return self.scenario.shards(task)
 
+    def phase(self, task, name):
+        return next(phase for phase in self.server.phases(task) if phase.name == name)
+
     def learn(self):
         """Return each task's positions: opened, after every round, closed."""
         history, position = [], Position(self.server.initial_state())
@@ -109,10 +112,8 @@ class Federation(assembly.Federation):
     def first_step(self, task=1):
         """A site as its first step of a task finds it, with that step's weights and batch."""
         opened, task = self.learn()[task][0], self.tasks[task]
-        site, request = (
-            self.make_site(task, opened.briefing),
-            self.server.request(opened.state, task, 0),
-        )
+        site = self.make_site(task, opened.briefing)
+        request = self.server.request(opened.state, task, 0)
         shard = replace(self.shards(task)[0], memory=self.memories_at[id(opened)].get(0, {}))
         weights = trainable(site.starting_weights(request, shard))
         return site, weights, next(site.batches(shard, 0))

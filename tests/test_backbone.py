@@ -11,6 +11,7 @@ from transformers import AutoModel
 
 from benchmarks.literal_vit import LiteralViT
 from tppr import TpprError
+from tppr.encoders.loading import load_encoder
 from tppr.encoders.vit import PromptedViT
 from tppr.encoders.vit_checkpoint import read_pretrained
 
@@ -105,7 +106,7 @@ def test_a_size_that_patches_do_not_divide_is_refused(tiny_vit):
         ("model.safetensors", None, "never loaded"),
         ("model.safetensors", "not tensors", "damaged"),
         ("config.json", "{", "damaged"),
-        ("config.json", json.dumps({"model_type": "resnet"}), "'resnet' model"),
+        ("config.json", json.dumps({"model_type": "resnet"}), "no preprocessor_config.json"),
         ("config.json", json.dumps({"model_type": "vit"}), "incomplete"),
     ],
 )
@@ -115,4 +116,4 @@ def test_unusable_checkpoints_are_explained(tiny_vit, tmp_path, file, content, m
     if content:
         (copy / file).write_text(content)
     with pytest.raises(TpprError, match=message):
-        read_pretrained(str(copy))
+        load_encoder(str(copy), 8, torch.device("cpu"), "fp32")

@@ -167,9 +167,10 @@ def test_fedprok_s_prototypes_are_the_pooled_means_under_the_first_task_s_body(
 def test_a_returning_class_renews_half_of_its_prototype(federation):
     fedprok = federation("fedprok")
     state, task = fedprok.learn()[0][-1].state, replace(fedprok.tasks[0], known=3)
-    total = fedprok.server.blank_reply(state, task, 3)
+    collect = fedprok.phase(task, "collect")
+    total = collect.blank_reply(state, task, 0)
     total.counts[1], total.class_sums[1] = 2, 2 * (state.prototypes[1] + 4)
-    change = fedprok.server.absorb(state, task, 3, total).prototypes - state.prototypes
+    change = collect.absorb(state, task, 0, total).prototypes - state.prototypes
     assert_close(change, torch.tensor([[0.0], [2.0], [0.0]]).expand(3, 32))
 
 

@@ -12,3 +12,9 @@ def test_our_round_and_the_literal_one_agree(learn_settings, monkeypatch):
     figures = speed.measure(speed.parse_arguments())
     assert figures["relative_prompt_difference"] == pytest.approx(0, abs=0.02)
     assert figures["round_speedup"] > 0
+
+
+def test_a_median_is_steady_only_after_enough_close_repeats():
+    assert not speed.is_steady([2.0] * 3)
+    assert not speed.is_steady([2.0, 2.5] * 8)
+    assert speed.is_steady([2.0, 2.02] * 8 + [9.0])

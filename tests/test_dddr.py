@@ -9,7 +9,7 @@ from helpers import Federation, same_tensors, stream
 from torch.testing import assert_close
 
 from tppr.data.images import ImageSet
-from tppr.federation.roles import Shard
+from tppr.federation.task import Shard
 from tppr.heads.contrast import contrastive_loss
 from tppr.records import Total
 from tppr.synthesis.diffusion import load_diffusion
@@ -33,14 +33,15 @@ def test_inversion_changes_only_the_vectors_of_a_site_s_own_classes(dddr, diffus
     opened, task = dddr.learn()[0][0], dddr.tasks[0]
     data = dddr.shards(task)[0].data
     shards = [Shard(0, data[data.labels == 0]), Shard(1, data[data.labels < 2])]
-    request = dddr.server.request(opened.state, task, 0)
-    one, two = dddr.make_site(task, opened.briefing).respond(0, request, shards)
+    invert = dddr.phase(task, "invert")
+    request = invert.request(opened.state, task, 0)
+    one, two = dddr.make_site(task, opened.briefing).answers()["invert"](0, request, shards)
     assert one.vectors.any(1).tolist() == [True, False, False]
 
     total = Total()
     total.add(one)
     total.add(two)
-    state = dddr.server.absorb(opened.state, task, 0, total.result())
+    state = invert.absorb(opened.state, task, 0, total.result())
     means = torch.stack([(one.vectors[0] + two.vectors[0]) / 2, two.vectors[1], torch.zeros(8)])
     assert_close(state.vectors - request.vectors, means)
     assert same_tensors(state.weights, opened.state.weights)

@@ -11,7 +11,8 @@ import tppr
 from tppr.encoders import vit
 from tppr.encoders.vit import PromptedViT
 from tppr.encoders.vit_checkpoint import read_pretrained
-from tppr.federation.roles import Common, Shard
+from tppr.federation.roles import Common
+from tppr.federation.task import Shard
 from tppr.methods import all_methods
 
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)

@@ -1,11 +1,26 @@
 """The example in examples/fedprox, found as an installed package would be."""
 
+import json
 import tomllib
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
+from hosts import Hosts, add_month
+from torch import Tensor
 
 import tppr
+from tppr.deployment.protocol.messages import unpack
+from tppr.extension import (
+    FinetuneServer,
+    FinetuneSite,
+    IfMissing,
+    Method,
+    NetworkSettings,
+    Phase,
+    Record,
+)
 from tppr.methods import all_methods
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "fedprox"
@@ -50,3 +65,84 @@ def test_the_guide_shows_the_example_as_it_is():
     guide = (EXAMPLE.parents[1] / "docs" / "adding-a-method.md").read_text()
     code = (EXAMPLE / "tppr_fedprox.py").read_text()
     assert code[code.index("class ") :] in guide
+
+
+@dataclass(frozen=True)
+class Tally(Record):
+    images: Tensor
+
+
+class TallyServer(FinetuneServer):
+    """Adds a round as methods did before there were phases: by overriding the four steps."""
+
+    def rounds(self, task):
+        return self.settings.rounds + 1
+
+    def request(self, state, task, round_index):
+        last = round_index == self.settings.rounds
+        return Record() if last else super().request(state, task, round_index)
+
+    def blank_reply(self, state, task, round_index):
+        last = round_index == self.settings.rounds
+        return Tally(torch.zeros(())) if last else super().blank_reply(state, task, round_index)
+
+    def absorb(self, state, task, round_index, total):
+        last = round_index == self.settings.rounds
+        return state if last else super().absorb(state, task, round_index, total)
+
+
+class TallySite(FinetuneSite):
+    def respond(self, round_index, request, shards):
+        if round_index < self.settings.rounds:
+            return super().respond(round_index, request, shards)
+        return [Tally(torch.tensor(float(len(shard.data.images)))) for shard in shards]
+
+
+class PhasedServer(FinetuneServer):
+    def phases(self, task):
+        tally = Phase(
+            "tally",
+            Tally,
+            IfMissing.BEGIN_AGAIN,
+            request=lambda state, task, index: Record(),
+            blank_reply=lambda state, task, index: Tally(torch.zeros(())),
+            absorb=lambda state, task, index, total: state,
+        )
+        return [*super().phases(task), tally]
+
+
+class PhasedSite(FinetuneSite):
+    def answers(self):
+        return super().answers() | {"tally": self.tally}
+
+    def tally(self, index, request, shards):
+        return [Tally(torch.tensor(float(len(shard.data)))) for shard in shards]
+
+
+TALLY = Method(NetworkSettings, TallyServer, TallySite, earlier_defaults={"train.min_steps": 3})
+PHASED = Method(NetworkSettings, PhasedServer, PhasedSite)
+
+
+@pytest.mark.parametrize("name", ["TALLY", "PHASED"])
+@pytest.mark.parametrize(("missed", "images"), [(1, 45), (2, 39)])
+def test_an_outside_method_s_own_round_needs_every_site(
+    install, learn_settings, tmp_path, name, missed, images
+):
+    install({"tally": f"test_extension:{name}"})
+    add_month(tmp_path, 0)
+    hosts = Hosts(tmp_path, learn_settings | {"method": "tally", "rounds": 2})
+    hosts.meddle = lambda site, order, reply: (
+        None if site == "c" and json.loads(unpack(order)[0]).get("number") == missed else reply
+    )
+    hosts.learn(timeout=0.1)
+    assert sum(own.images for own in tppr.info(hosts.model).classes) == images
+
+
+def test_an_outside_method_s_earlier_defaults_hold_for_its_stored_runs(
+    install, tiny_settings, tmp_path
+):
+    install({"tally": "test_extension:TALLY"})
+    settings, config = tiny_settings | {"method": "tally"}, tmp_path / "run" / "config.toml"
+    finished = tppr.run(out=config.parent, settings=settings | {"train.min_steps": 3})
+    config.write_text(config.read_text().replace("min_steps = 3", ""))
+    assert tppr.run(out=config.parent, settings=settings) == finished

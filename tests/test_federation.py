@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from tppr.federation.averaging import Train, Update
 from tppr.federation.loop import learn_task
+from tppr.federation.phases import rounds_of
 from tppr.federation.transport import Traffic
 from tppr.heads.sums import Sums
 from tppr.methods import all_methods
@@ -106,12 +107,13 @@ class TestEveryMethod:
         for task, (opened, *_) in zip(federation.tasks, federation.learn(), strict=True):
             site, shards = federation.make_site(task, opened.briefing), federation.shards(task)
             shards = [shard for shard in shards if len(shard.data)]
-            request = federation.server.request(opened.state, task, 0)
+            phase = federation.server.phases(task)[0]
+            request, answer = phase.request(opened.state, task, 0), site.answers()[phase.name]
             together, in_turn = Total(), Total()
-            for reply in site.respond(0, request, copy.deepcopy(shards)):
+            for reply in answer(0, request, copy.deepcopy(shards)):
                 together.add(reply)
             for shard in shards[::-1]:
-                in_turn.add(*site.respond(0, request, [shard]))
+                in_turn.add(*answer(0, request, [shard]))
             found, expected = together.result().to_tensors(), in_turn.result().to_tensors()
             assert_close(found, expected, atol=1e-4, rtol=1e-3)
 
@@ -133,11 +135,13 @@ class TestEveryMethod:
         server = federation.server
         for task, (*positions, _, _) in zip(federation.tasks, federation.learn(), strict=True):
             site = federation.make_site(task, positions[0].briefing)
-            for index, position in enumerate(positions):
+            for round, position in zip(rounds_of(server.phases(task)), positions, strict=True):
+                phase, place = round.phase, (position.state, task, round.index)
                 memory = federation.memories_at[id(position)].get(0, {})
                 shard = replace(federation.shards(task)[0], memory=memory)
-                (reply,) = site.respond(index, server.request(position.state, task, index), [shard])
-                assert form(reply) == form(server.blank_reply(position.state, task, index))
+                (reply,) = site.answers()[phase.name](round.index, phase.request(*place), [shard])
+                assert form(reply) == form(phase.blank_reply(*place))
+                assert type(reply) is phase.reply
                 assert reply.fault(len(shard.data)) is None
 
     def test_a_hundred_sites_mostly_empty(self, backbone, tiny_settings, method):

@@ -42,11 +42,11 @@ def gradients(second_task, which_loss, nudge=0.0):
     outputs = read_out(site.network.head, site.backbone(batch.inputs, weights["prompts"]), weights)
     real = len(batch.labels)
     if which_loss == "current":
-        site.current_loss(outputs[:real], weights["head"], batch).backward()
+        site.lander_loss.current(outputs[:real], weights["head"], batch).backward()
     elif which_loss == "intrusion":
-        site.intrusion_loss(outputs[real:], weights["head"], batch).backward()
+        site.lander_loss.intrusion(outputs[real:], weights["head"], batch).backward()
     else:
-        site.previous_loss(outputs[real:], batch).backward()
+        site.lander_loss.previous(outputs[real:], batch).backward()
     return {name: tensor.grad for name, tensor in weights.items()}
 
 
@@ -92,7 +92,7 @@ def test_a_class_that_returns_is_not_its_own_rival(second_task):
     federation, _, opened = second_task
     task = replace(federation.tasks[1], current=(1, 3, 4, 5))
     site = federation.make_site(task, opened.briefing)
-    assert site._rival_rows(torch.arange(6)).tolist() == [0, 2]
+    assert site.lander_loss.rivals.tolist() == [0, 2]
 
 
 def test_a_model_equal_to_its_teacher_has_nothing_to_distil(second_task):
@@ -105,14 +105,14 @@ def test_every_stored_view_has_its_own_teacher_output(backbone, tiny_settings, s
     )
     briefing = second_task[2].briefing
     site = federation.make_site(federation.tasks[1], briefing)
-    assert len(site.pool) == 3 * len(briefing.pool)
-    assert not torch.equal(site.pool[-len(briefing.pool) :], briefing.pool)
+    assert len(site.pool.views) == 3 * len(briefing.pool)
+    assert not torch.equal(site.pool.views[-len(briefing.pool) :], briefing.pool)
     live = read_out(
-        site.network,
-        backbone.features(site.pool[-2:], briefing.teacher["prompts"]),
+        site.network.head,
+        backbone.features(site.pool.views[-2:], briefing.teacher["prompts"]),
         briefing.teacher,
     )
-    assert_close(site.targets.logits[-2:], live.logits, atol=1e-4, rtol=1e-4)
+    assert_close(site.lander_loss.targets.logits[-2:], live.logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("side", [8, 32, 80])

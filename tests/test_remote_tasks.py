@@ -26,6 +26,8 @@ from tppr.errors import TpprError
 from tppr.methods import all_methods, frozen
 from tppr.storage.model_folder import read_card
 
+REMOTE_METHODS = [name for name, own in all_methods().items() if not own.protocol]
+
 
 @pytest.fixture
 def make_hosts(tmp_path, learn_settings, monkeypatch):
@@ -44,7 +46,7 @@ def header(payload):
 
 def in_round(order, index):
     own = header(order)
-    return own["kind"] == "round" and own["split"] != "held_out" and own["index"] == index
+    return own["kind"] == "round" and own["split"] != "held_out" and own["number"] == index
 
 
 def twin(hosts, sites=SITES):
@@ -55,9 +57,7 @@ def images_taught(hosts):
     return sum(own.images for own in tppr.info(hosts.model).classes)
 
 
-@pytest.mark.parametrize(
-    "method", [name for name, own in all_methods().items() if not own.protocol]
-)
+@pytest.mark.parametrize("method", REMOTE_METHODS)
 def test_every_method_gives_the_model_of_one_process_though_sites_restart(make_hosts, method):
     hosts, lost = make_hosts(method), set()
 
@@ -229,9 +229,48 @@ def test_a_slow_site_loses_only_the_training_round_that_it_misses(make_hosts):
     hosts = make_hosts("moments")
     hosts.meddle = lambda site, order, reply: None if site == "b" and in_round(order, 1) else reply
     hosts.learn(timeout=0.1)
-    rounds = [header(order).get("index") for site, order, _ in hosts.heard if site == "b"]
+    rounds = [header(order).get("number") for site, order, _ in hosts.heard if site == "b"]
     assert [index for index in rounds if index is not None] == [0, 2, 3, 0]
     assert images_taught(hosts) == 45
+
+
+@pytest.mark.parametrize("method", [n for n in REMOTE_METHODS if not all_methods()[n].streams])
+def test_a_missed_training_round_is_averaged_without_the_site(make_hosts, method, caplog):
+    hosts = make_hosts(method, rounds=3)
+
+    def lose_one(site, order, reply):
+        own = header(order)
+        missed = site == "b" and (own.get("phase"), own.get("index")) == ("train", 1)
+        return None if missed else reply
+
+    hosts.meddle = lose_one
+    hosts.learn(timeout=0.1)
+    heard = [(site, header(order)) for site, order, _ in hosts.heard]
+    trained = [(site, own["index"]) for site, own in heard if own.get("phase") == "train"]
+    assert trained == [(s, index) for index in range(3) for s in SITES if (s, index) != ("b", 1)]
+    assert "Beginning the task again" not in caplog.text
+    assert images_taught(hosts) == 45
+
+
+@pytest.mark.parametrize(
+    ("method", "phase", "images"),
+    [
+        ("finetune", "train", 39),  # the lesson's first round
+        ("frozen", "count", 39),
+        ("moments", "recount", 39),
+        ("ewc", "consolidate", 39),
+        ("fedprok", "collect", 39),
+        ("fedweit", "hand on", 39),
+        ("dddr", "generate", 45),
+    ],
+)
+def test_a_phase_says_whether_the_task_begins_again(make_hosts, method, phase, images):
+    hosts = make_hosts(method)
+    hosts.meddle = lambda site, order, reply: (
+        None if site == "c" and header(order).get("phase") == phase else reply
+    )
+    hosts.learn(timeout=0.1)
+    assert images_taught(hosts) == images
 
 
 def test_statistics_before_and_after_training_are_of_the_same_sites(make_hosts):
@@ -279,7 +318,7 @@ def test_no_file_name_image_hash_or_exception_text_reaches_the_server(make_hosts
         raise ValueError(f"{hosts.root}/private-scan.png")
 
     add_month(hosts.root, 1)
-    monkeypatch.setattr(frozen.FrozenSite, "respond", fail)
+    monkeypatch.setattr(frozen.FrozenSite, "count", fail)
     with pytest.raises(TpprError, match="its own log says why"):
         hosts.learn()
     heard = b"".join(reply for *_, reply in hosts.heard)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from helpers import Federation, same_tensors, stream
+from pinned import narrow_resnet
 from torch import nn
 from torch.testing import assert_close
 
@@ -19,11 +20,9 @@ ON_RESNET = [name for name, method in all_methods().items() if method.on_resnet 
 
 
 @pytest.fixture
-def narrow(monkeypatch, tiny_settings):
-    """The same code with two thin blocks, so that whole runs take a moment."""
-    monkeypatch.setattr("tppr.encoders.resnet._BLOCKS", ((8, 1), (16, 2)))
-    monkeypatch.setattr(ResNet18, "width", 16)
-    return tiny_settings | {"backbone": "resnet18", "tasks": 2, "beta": "iid"}
+def narrow(tiny_settings):
+    with narrow_resnet():
+        yield tiny_settings | {"backbone": "resnet18", "tasks": 2, "beta": "iid"}
 
 
 def reference_with(weights):

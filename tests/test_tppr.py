@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from tppr.adapters.subspace import TokenMoments, protected_directions, remove_protected
+from tppr.adapters.subspace import TokenMoments, leading_directions
+from tppr.methods.tppr import project_step
 
 OFF = {"tppr.projection": False, "tppr.intra_replay": False, "tppr.inter_replay": "off"}
 NEUTRAL = {"tppr.energy": 0, "tppr.alpha": 1, "tppr.mix": 1}
@@ -21,8 +22,8 @@ def rows_of_rank(rank, seed, width=12):
 
 
 def projector(rows, energy):
-    protected = protected_directions(rows.T @ rows, energy)
-    return protected, remove_protected(torch.eye(rows.shape[1]), protected)
+    protected = leading_directions(rows.T @ rows, energy)
+    return protected, project_step(torch.eye(rows.shape[1]), protected)
 
 
 @given(seeds, st.floats(0, 1))
@@ -49,7 +50,7 @@ def test_rows_of_exact_rank_are_protected_whole(seed, rank):
 def test_the_elbow_rule_finds_the_end_of_the_steep_part(width, slack):
     knee = width // 4
     spectrum = (knee - torch.arange(width).double()).clamp(min=0) + 0.01
-    assert abs(protected_directions(spectrum.diag(), 0.5, "elbow").shape[1] - knee) <= slack
+    assert abs(leading_directions(spectrum.diag(), 0.5, "elbow").shape[1] - knee) <= slack
 
 
 @given(seeds)
@@ -94,7 +95,7 @@ def test_a_whole_task_moves_projected_blocks_only_in_the_free_space(
 def test_projecting_only_the_gradient_would_not_do_under_adam():
     protected, _ = projector(rows_of_rank(4, 0), 0.99)
     prompts = torch.zeros(2, 12, requires_grad=True)
-    prompts.grad = remove_protected(torch.randn(2, 12, generator=stream()), protected)
+    prompts.grad = project_step(torch.randn(2, 12, generator=stream()), protected)
     torch.optim.Adam([prompts]).step()
     assert (prompts @ protected).norm() > 0.05 * prompts.norm()
 

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor
 
 from tppr.config import Config, Setup
+from tppr.data.images import Images
+from tppr.data.streams import pixels_of
 from tppr.devices import pick_device
 from tppr.encoders.encoder import Encoder
 from tppr.encoders.kinds import kind_of
 from tppr.encoders.loading import load_encoder
 from tppr.errors import Diverged
-from tppr.federation.roles import Common, Shard, Task
+from tppr.federation.roles import Common
+from tppr.federation.task import Shard, Task
 from tppr.federation.transport import InProcessTransport, Traffic
+from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
 from tppr.methods import check_fit, find_method
 from tppr.records import Record, Tensors
@@ -56,6 +60,16 @@ class Federation:
         if not logits.isfinite().all():  # a last, huge step leaves the weights themselves finite
             raise Diverged("in the last round")
         return logits
+
+    def calibrated(
+        self, classifier: Classifier, held_out: Images, sums: CalibrationSums
+    ) -> CalibrationSums:
+        """Add the images to `sums`."""
+        done = 0
+        for pixels in pixels_of(held_out):
+            labels, done = held_out.labels[done : done + len(pixels)], done + len(pixels)
+            sums = sums.plus(self.logits(classifier, pixels), labels)
+        return sums
 
     def stored(self, state: Record) -> Tensors:
         """A model folder's "state" part: all that these sites and their server need to go on."""

@@ -1,6 +1,6 @@
-"""The directions that old tasks use in each block, and how to keep prompt steps out of them.
+"""The directions that old tasks use in each block.
 
-Shapes: U blocks, L prompts, D width, R protected directions.
+Shapes: U blocks, L prompts, D width, R directions.
 """
 
 from typing import Literal
@@ -50,7 +50,7 @@ def block_moments(
     return {block: own.with_prompts(scaled(prompts_ULD[block])) for block, own in sums.items()}
 
 
-def protected_directions(moment: Tensor, energy: float, rule: RankRule = "energy") -> Tensor:
+def leading_directions(moment: Tensor, energy: float, rule: RankRule = "energy") -> Tensor:
     """Orthonormal (D, R): the fewest leading eigenvectors that hold `energy` of the trace, or
     those before the spectrum's elbow."""
     values, vectors = torch.linalg.eigh(moment)
@@ -73,8 +73,3 @@ def _elbow(values: Tensor) -> int:
         margin = int(0.015 * len(values))
     bend = values.diff(n=2)
     return margin + 1 + int(bend[margin : len(bend) - margin].argmax())
-
-
-def remove_protected(step_LD: Tensor, protected_DR: Tensor) -> Tensor:
-    """step · Π, with Π = I − UUᵀ."""
-    return step_LD - step_LD @ protected_DR @ protected_DR.mT

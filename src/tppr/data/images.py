@@ -3,10 +3,10 @@
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -23,10 +23,29 @@ logger = logging.getLogger(__name__)
 _THREADED_FROM_BYTES = 50_000
 
 
+class Images(Protocol):
+    """Labelled images, wherever their pixels are."""
+
+    @property
+    def images(self) -> Tensor:
+        """(count, 3, side, side), uint8. `streams.pixels_of` gives them a few at a time."""
+        ...
+
+    @property
+    def labels(self) -> Tensor: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Tensor | slice) -> Self: ...
+
+    def to(self, device: torch.device) -> Self: ...
+
+
 @dataclass(frozen=True)
 class ImageSet:
+    """`Images` in memory, or in a file that is mapped to it."""
+
     images: Tensor
-    """(count, 3, side, side), uint8."""
     labels: Tensor
 
     def __len__(self) -> int:
@@ -60,7 +79,6 @@ class Loaded:
     data: ImageSet
     digests: Tensor
     skipped: list[Skipped]
-    repeated: list[str]
 
 
 def digest_of(pixels: Pixels) -> int:
@@ -105,30 +123,18 @@ def load_images(
     entries: Sequence[Entry],
     side: int,
     meter: Meter | None = None,
-    leave_out: Container[int] | None = None,
-    keep_small: bool = True,
 ) -> Loaded:
-    """Decode into one array: at `side`, or with `keep_small` at a size that all images share.
-
-    Given `leave_out`, images with those digests are dropped, as are repeats among the entries.
-    """
+    """Decode into one array: at a smaller size that all images share, or else at `side`."""
     store = np.empty((0, 3, side, side), np.uint8)
     labels: list[int] = []
-    digests, seen, skipped, repeated = [], set[int](), [], []
+    digests, skipped = [], []
     for entry, pixels in decode_each(entries, side):
         if meter:
             meter.advance(1)
         if isinstance(pixels, Skipped):
             skipped.append(pixels)
             continue
-        digest = digest_of(pixels)
-        if leave_out is not None and (digest in leave_out or digest in seen):
-            repeated.append(entry.name)
-            continue
-        digests.append(digest)
-        seen.add(digest)
-        if not keep_small:
-            pixels = enlarge(pixels, side)
+        digests.append(digest_of(pixels))
         if not labels:
             store = np.empty((len(entries), 3, len(pixels), len(pixels)), np.uint8)
         if len(pixels) != store.shape[-1]:
@@ -137,7 +143,7 @@ def load_images(
         store[len(labels)] = pixels.transpose(2, 0, 1)
         labels.append(entry.label)
     data = ImageSet(torch.from_numpy(store[: len(labels)]), torch.tensor(labels, dtype=torch.int64))
-    return Loaded(data, torch.tensor(digests, dtype=torch.int64), skipped, repeated)
+    return Loaded(data, torch.tensor(digests, dtype=torch.int64), skipped)
 
 
 def _enlarge_store(store: Pixels, filled: int, side: int) -> Pixels:

@@ -10,7 +10,7 @@ from tppr.assembly import Federation
 from tppr.data.catalogue import Catalogue
 from tppr.encoders.encoder import BODY, Encoder
 from tppr.experiments.scenario import plan_tasks
-from tppr.federation.roles import Task
+from tppr.federation.task import Task
 from tppr.network import ModelSettings, network_on
 from tppr.seeding import torch_stream
 from tppr.settings_files import flatten

@@ -9,7 +9,7 @@ from tppr.data.dataset import Dataset
 from tppr.data.images import ImageSet
 from tppr.data.splits import class_order, split_among_sites, task_sizes
 from tppr.errors import TpprError, name_some
-from tppr.federation.roles import Shard, Task
+from tppr.federation.task import Shard, Task
 from tppr.federation.withholding import shareable_rows
 from tppr.seeding import numpy_stream
 

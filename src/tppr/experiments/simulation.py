@@ -16,7 +16,7 @@ from tppr.experiments.forecast import first_scored_anew
 from tppr.experiments.scenario import Scenario, evenly
 from tppr.federation.history import History
 from tppr.federation.loop import learn_task
-from tppr.federation.roles import Shard, Task
+from tppr.federation.task import Shard, Task
 from tppr.federation.transport import Traffic
 from tppr.heads.calibration import CalibrationSums
 from tppr.progress import Listener, Meter
@@ -70,7 +70,7 @@ class Simulation:
         costs = [self._cost(task) for task in tasks]
         spent = sum(costs[:done])
         if position and position.rounds_done:
-            spent += costs[done] * position.rounds_done / self._server.rounds(tasks[done])
+            spent += costs[done] * position.rounds_done / self._count_rounds(tasks[done])
         meter = Meter(sum(costs), listener, spent, "Preparing the model")
         with self._backbone.register_forward_hook(meter.count_passes):
             position = position or Position(self._server.initial_state())
@@ -101,6 +101,9 @@ class Simulation:
         self._account = account
         return self._federation.resume(self._folder.checkpoint)
 
+    def _count_rounds(self, task: Task) -> int:
+        return sum(phase.rounds for phase in self._server.phases(task))
+
     def _cost(self, task: Task) -> float:
         train, test = self._scenario.sizes(task, first_scored_anew(self._federation, task))
         return self._server.cost(task, train) + test
@@ -113,7 +116,10 @@ class Simulation:
         record = account.tasks[task.index]
         transport = self._federation.transport(task, shards, account.traffic)
 
-        title, rounds = f"Task {task.index + 1}/{len(self._scenario.tasks)}", server.rounds(task)
+        title, rounds = (
+            f"Task {task.index + 1}/{len(self._scenario.tasks)}",
+            self._count_rounds(task),
+        )
         meter.begin(f"{title}, preparing")
         for position in learn_task(server, transport, task, start):
             for name, value in position.notes.items():

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from tppr.records import Notes, Record, Tensors
 
+TRAIN = "train"
+"""The name of a phase of such rounds."""
+
 
 @dataclass(frozen=True)
 class Train(Record):

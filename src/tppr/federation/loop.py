@@ -1,9 +1,12 @@
 """The one loop that drives every method through a task."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from tppr.errors import Diverged
-from tppr.federation.roles import Server, Task
+from tppr.federation.phases import rounds_of
+from tppr.federation.roles import Server
+from tppr.federation.task import Task
 from tppr.federation.transport import Transport
 from tppr.storage.checkpoint import Position
 
@@ -16,10 +19,12 @@ def learn_task(
     if briefing is None:
         state, briefing = server.open_task(state, task)
         yield Position(state, briefing, 0, briefing.notes())
-    for round_index in range(start.rounds_done, server.rounds(task)):
-        total = transport.exchange(briefing, round_index, server.request(state, task, round_index))
+    for round in rounds_of(server.phases(task))[start.rounds_done :]:
+        phase, place = round.phase, (state, task, round.index)
+        request, blank_reply = phase.request(*place), partial(phase.blank_reply, *place)
+        total = transport.exchange(briefing, round, request, blank_reply)
         if not all(tensor.isfinite().all() for tensor in total.to_tensors().values()):
-            raise Diverged(f"in round {round_index + 1} of task {task.index + 1}")
-        state = server.absorb(state, task, round_index, total)
-        yield Position(state, briefing, round_index + 1, total.notes())
+            raise Diverged(f"in round {round.number + 1} of task {task.index + 1}")
+        state = phase.absorb(*place, total)
+        yield Position(state, briefing, round.number + 1, total.notes())
     yield Position(server.close_task(state, task))

@@ -4,16 +4,19 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, Protocol
 
 import torch
+from torch import Tensor
 
 from tppr.data.catalogue import Catalogue
-from tppr.data.images import ImageSet, Loaded, load_images, warn_of_skipped
+from tppr.data.images import Images, warn_of_skipped
 from tppr.data.names import ClassIndex
 from tppr.data.sources import open_source
+from tppr.data.streams import ImageStream, Scanner, mapped
 from tppr.errors import TpprError, name_some
-from tppr.federation.roles import Shard
+from tppr.federation.task import Shard
 from tppr.federation.withholding import shareable_rows
 from tppr.progress import Listener, Meter
 from tppr.seeding import torch_stream
@@ -42,11 +45,15 @@ class Reading(Protocol):
 class NewImages:
     class_names: list[str]
     """The model's classes, then the new ones."""
-    shards: list[Shard]
-    digests: list[int]
+    sites: dict[int, ImageStream]
+    """By the site's place among the sources, of those that have any."""
+
+    @property
+    def digests(self) -> list[int]:
+        return [digest for own in self.sites.values() for digest in own.digests.tolist()]
 
     def images_by_label(self) -> dict[int, int]:
-        counts = torch.cat([shard.data.labels for shard in self.shards]).bincount()
+        counts = torch.cat([own.labels for own in self.sites.values()]).bincount()
         return {label: count for label, count in enumerate(counts.tolist()) if count}
 
 
@@ -55,71 +62,78 @@ def read_new_images(
     known: list[str],
     taught: set[int],
     setup: Reading,
+    resources: ExitStack,
     listener: Listener | None,
 ) -> NewImages:
-    """Decode every site, leaving out repeats and the images whose digests are in `taught`."""
-    classes, shards = ClassIndex(known), []
-    digests: list[int] = []
-    with ExitStack() as resources:
-        # All are listed first, so that a wrong last site fails before the first is decoded.
-        catalogues = [
-            resources.enter_context(open_source(s, maybe_one_class=True)) for s in sources
+    """Look through every site, leaving out repeats and the images whose digests are in `taught`.
+
+    The images can be read until `resources` closes.
+    """
+    classes, sites, leave_out = ClassIndex(known), {}, set(taught)
+    # All are listed first, so that a wrong last site fails before the first is decoded.
+    catalogues = [resources.enter_context(open_source(s, maybe_one_class=True)) for s in sources]
+    scanner = Scanner(setup.image_size)
+    for site, (source, catalogue) in enumerate(zip(sources, catalogues, strict=True)):
+        stream, names = (
+            _scan(source, catalogue, leave_out, scanner, listener),
+            catalogue.class_names,
+        )
+        stream = stream[
+            shareable_rows(stream.labels, names, setup.min_count, f"The site '{source}'")
         ]
-        for site, (source, catalogue) in enumerate(zip(sources, catalogues, strict=True)):
-            loaded = _decode_site(source, catalogue, taught.union(digests), setup, listener)
-            data, names = loaded.data, catalogue.class_names
-            rows = shareable_rows(data.labels, names, setup.min_count, f"The site '{source}'")
-            if len(rows):
-                data = data if len(rows) == len(data) else data[rows]
-                labels = torch.tensor([classes.add(names[label]) for label in data.labels.tolist()])
-                shards.append(Shard(site, ImageSet(data.images, labels)))
-                digests += loaded.digests[rows].tolist()
-    return NewImages(classes.names, shards, digests)
+        if len(stream):
+            labels = torch.tensor([classes.add(names[label]) for label in stream.labels.tolist()])
+            sites[site] = replace(stream, labels=labels)
+            leave_out.update(stream.digests.tolist())
+    return NewImages(classes.names, sites)
 
 
-def _decode_site(
+def _scan(
     source: str,
     catalogue: Catalogue,
     leave_out: set[int],
-    setup: Reading,
+    scanner: Scanner,
     listener: Listener | None,
-) -> Loaded:
+) -> ImageStream:
     if catalogue.test:
         logger.info("'%s' has a test split; only its training split is taught.", source)
     meter = Meter(len(catalogue.train), listener, activity=f"Reading {source}")
-    loaded = load_images(catalogue.train, setup.image_size, meter, leave_out, keep_small=False)
-    if not len(loaded.data) and not loaded.repeated:
-        cause = f" {name_some(loaded.skipped, 3)}" if loaded.skipped else ""
+    scanned = scanner.scan(catalogue.train, leave_out, meter)
+    if not len(scanned.stream) and not scanned.repeated:
+        cause = f" {name_some(scanned.skipped, 3)}" if scanned.skipped else ""
         raise TpprError(f"The site '{source}' has no readable image.{cause}")
-    warn_of_skipped(loaded.skipped)
-    if loaded.repeated:
+    warn_of_skipped(scanned.skipped)
+    if scanned.repeated:
         logger.warning(
             "Left out %d duplicates of images already taught or read: %s",
-            *(len(loaded.repeated), name_some(loaded.repeated, 3)),
+            *(len(scanned.repeated), name_some(scanned.repeated, 3)),
         )
-    return loaded
+    return scanned.stream
 
 
-def splits(shard: Shard, setup: Reading) -> dict[Split, Shard]:
-    kept, held = hold_out(shard, setup.min_count, setup.seed)
-    return {"all": shard, "train": kept, "held_out": held}
+def splits(
+    site: int, stream: ImageStream, setup: Reading, mapped_in: Path | None
+) -> dict[Split, Shard]:
+    """With `mapped_in`, the pixels are decoded once into a file in that folder."""
+    order, kept = hold_out(stream.labels, setup.min_count, setup.seed, site)
+    data: Images = stream[order] if mapped_in is None else mapped(stream[order], mapped_in)
+    parts: dict[Split, Images] = {"all": data, "train": data[:kept], "held_out": data[kept:]}
+    return {name: Shard(site, part) for name, part in parts.items()}
 
 
-def hold_out(shard: Shard, min_count: int, seed: int) -> tuple[Shard, Shard]:
-    """Split into images to train on and a few of each class to calibrate on.
+def hold_out(labels: Tensor, min_count: int, seed: int, site: int) -> tuple[Tensor, int]:
+    """An order that ends with a few images of each class to calibrate on, and where those begin.
 
     Both parts are summed apart, so each keeps at least `min_count` images of a class, or none.
     """
-    labels, stream = shard.data.labels, torch_stream(seed, "calibration", shard.site)
+    stream = torch_stream(seed, "calibration", site)
     held = torch.zeros(len(labels), dtype=torch.bool)
     for label in labels.unique():
         rows = (labels == label).nonzero()[:, 0]
         if len(rows) >= 4 * min_count:
             count = max(min_count, min(round(_HELD_OUT_SHARE * len(rows)), _MOST_HELD_OUT))
             held[rows[torch.randperm(len(rows), generator=stream)[:count]]] = True
-    # Moved to the end in place and then sliced: a copy would double the memory.
-    kept = len(labels) - int(held.sum())
+    order, kept = torch.arange(len(labels)), len(labels) - int(held.sum())
     to_end, to_front = held[:kept].nonzero()[:, 0], kept + (~held[kept:]).nonzero()[:, 0]
-    for tensor in (shard.data.images, labels):
-        tensor[to_end], tensor[to_front] = tensor[to_front], tensor[to_end]
-    return replace(shard, data=shard.data[:kept]), replace(shard, data=shard.data[kept:])
+    order[to_end], order[to_front] = to_front, to_end
+    return order, kept

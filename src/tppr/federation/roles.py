@@ -1,49 +1,23 @@
 """A method is a server half and a site half that exchange records.
 
-For each task the server writes one briefing, then holds some rounds. In a round it sends one
-request to every site and gets back the *sum* of their replies, never a single reply or an image.
+For each task the server writes one briefing, then holds the rounds of its phases. In a round it
+sends one request to every site and gets back the *sum* of their replies, never one reply or image.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from tppr.data.images import ImageSet
 from tppr.encoders.encoder import Encoder
 from tppr.encoders.kinds import Need
+from tppr.federation.phases import Phase
+from tppr.federation.task import Shard, Task
 from tppr.heads.classifier import Classifier
-from tppr.records import Record, Tensors
+from tppr.records import Record
 from tppr.settings import Section
-
-
-@dataclass(frozen=True)
-class Task:
-    index: int
-    """Counted from 0."""
-    class_names: tuple[str, ...]
-    """All classes so far, this task's included. A label is a position here."""
-    known: int
-    """How many of them the model had before this task."""
-    current: tuple[int, ...]
-    """The labels of this task's images, ascending. A known class may return."""
-
-    @property
-    def classes(self) -> int:
-        return len(self.class_names)
-
-
-@dataclass(frozen=True)
-class Shard:
-    """One site's images for the current task."""
-
-    site: int
-    data: ImageSet
-    memory: Tensors = field(default_factory=dict)
-    """What the site keeps to itself over rounds and tasks. The site half may set its entries,
-    but must not change a tensor in place. It is stored with each round, and never travels."""
 
 
 @dataclass(frozen=True)
@@ -86,17 +60,7 @@ class Server(ABC):
         """Return the next state, and the briefing that each site gets once for this task."""
 
     @abstractmethod
-    def rounds(self, task: Task) -> int: ...
-
-    @abstractmethod
-    def request(self, state: Any, task: Task, round_index: int) -> Record: ...
-
-    @abstractmethod
-    def blank_reply(self, state: Any, task: Task, round_index: int) -> Record:
-        """A record of the type and shapes that each site's reply must have."""
-
-    @abstractmethod
-    def absorb(self, state: Any, task: Task, round_index: int, total: Any) -> Record: ...
+    def phases(self, task: Task) -> Sequence[Phase]: ...
 
     def close_task(self, state: Any, task: Task) -> Record:
         return state
@@ -125,6 +89,19 @@ class Server(ABC):
         return None
 
 
+Answer = Callable[[int, Any, Sequence[Shard]], Iterable[Record]]
+"""From the round within the phase, the request and the shards: one reply for each shard, made from
+that shard alone, in any order.
+
+A real site has one shard. A simulation passes all, so that they can share passes through the
+encoder; yield the replies as they are ready, so that memory stays flat.
+"""
+
+
+def one_by_one(reply: Callable[[int, Any, Shard], Record]) -> Answer:
+    return lambda index, request, shards: (reply(index, request, shard) for shard in shards)
+
+
 class Site(ABC):
     """Built anew for each task. All that it holds follows from the briefing and the shards, so
     simulated sites share one instance and a restarted site loses nothing."""
@@ -137,12 +114,8 @@ class Site(ABC):
         self.briefing = briefing
 
     @abstractmethod
-    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterable[Record]:
-        """One reply for each shard, made from that shard alone, in any order.
-
-        A real site has one shard. A simulation passes all, so that they can share passes through
-        the backbone; yield the replies as they are ready, so that memory stays flat.
-        """
+    def answers(self) -> Mapping[str, Answer]:
+        """By the name of the phase."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +138,8 @@ class Method:
     """Settings of `run` that the method overrules. One that has any is for experiments only."""
     needs: Need | None = None
     """Of the encoder. By default prompts, or with `on_resnet` anything that trains."""
+    streams: bool = False
+    """Whether sites only pass over their images in order. If not, `learn` maps them from a file."""
 
     @property
     def need(self) -> Need:

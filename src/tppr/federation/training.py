@@ -15,8 +15,9 @@ from tppr.adapters.adapter import Optimizer, can_fuse, trainable
 from tppr.data.transforms import Augmentation, augment
 from tppr.devices import upload
 from tppr.encoders.encoder import BODY
-from tppr.federation.averaging import Update
-from tppr.federation.roles import Shard, Site
+from tppr.federation.averaging import TRAIN, Update
+from tppr.federation.roles import Answer, Site
+from tppr.federation.task import Shard
 from tppr.heads.trained import HEAD
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
@@ -86,6 +87,8 @@ class Batch:
     """Where the real images are in the shard."""
     replayed: Tensor | None = None
     """Where the replayed images are in the method's pool."""
+    apart: bool = False
+    """Whether BatchNorm sees the real and the replayed images apart."""
 
 
 def even_batches(order: Tensor, steps: int, share: float) -> Sequence[Tensor]:
@@ -118,6 +121,9 @@ class TrainingSite(Site):
     def current_labels(self) -> Tensor:
         return torch.tensor(self.task.current, device=self.backbone.device)
 
+    def answers(self) -> dict[str, Answer]:
+        return {TRAIN: self.respond}
+
     def starting_weights(self, request: Any, shard: Shard) -> Tensors:
         return request.weights
 
@@ -127,7 +133,7 @@ class TrainingSite(Site):
 
     def groups(self, batch: Batch) -> Sequence[Tensor]:
         """The inputs, cut into the parts that BatchNorm sees apart."""
-        return [batch.inputs]
+        return batch.inputs.tensor_split([len(batch.labels)]) if batch.apart else [batch.inputs]
 
     def reply(self, request: Any, shard: Shard, trained: Tensors, loss: Tensor) -> Record:
         return self.update(request.weights, shard, trained, loss)

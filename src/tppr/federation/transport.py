@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from tppr.federation.roles import Shard, Site, Task
+from tppr.federation.phases import Round
+from tppr.federation.roles import Site
+from tppr.federation.task import Shard, Task
 from tppr.records import Record, Total
 from tppr.storage.memories import Memories
 
@@ -26,10 +28,12 @@ def sizes(record: Record, copies: int = 1) -> Counter[str]:
 
 
 class Transport(Protocol):
-    def exchange(self, briefing: Record, round_index: int, request: Record) -> Record:
+    def exchange(
+        self, briefing: Record, round: Round, request: Record, blank_reply: Callable[[], Record]
+    ) -> Record:
         """Send a request to the task's sites, with the briefing if they lack it.
 
-        Returns the sum of their replies.
+        Returns the sum of their replies, each of which must have the form of `blank_reply()`.
         """
         ...
 
@@ -55,14 +59,16 @@ class InProcessTransport:
         self._traffic = traffic
         self._site: Site | None = None
 
-    def exchange(self, briefing: Record, round_index: int, request: Record) -> Record:
+    def exchange(
+        self, briefing: Record, round: Round, request: Record, blank_reply: Callable[[], Record]
+    ) -> Record:
         if self._site is None:
             self._site = self._make_site(self._task, briefing)
-        if round_index == 0:  # a resumed task was briefed, and counted, before it stopped
+        if round.number == 0:  # a resumed task was briefed, and counted, before it stopped
             self._traffic.down += sizes(briefing, len(self._shards))
         self._traffic.down += sizes(request, len(self._shards))
         total = Total()
-        for reply in self._site.respond(round_index, request, self._shards):
+        for reply in self._site.answers()[round.phase.name](round.index, request, self._shards):
             self._traffic.up += sizes(reply)
             total.add(reply)
         return total.result()

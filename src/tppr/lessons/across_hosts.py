@@ -28,8 +28,8 @@ _SUMMARY_BYTES = HEADER_BYTES + 4 * messages.MOST_CLASSES * messages.LONGEST_CLA
 
 def learn(model: Path, coordinator: Coordinator, settings: Mapping[str, Any]) -> None:
     """Teach the model all that the sites have not taught it yet, and give it to each of them."""
-    with workspace(model) as checkpoint:
-        lesson = Lesson(model, settings, checkpoint)
+    with workspace(model) as work:
+        lesson = Lesson(model, settings, work)
         summaries = _survey(lesson, coordinator)
         while summaries:
             try:

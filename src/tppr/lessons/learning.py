@@ -1,20 +1,20 @@
 """Create a model from the sites' own images, or teach it more."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tppr.assembly import Federation
 from tppr.errors import TpprError
 from tppr.federation.new_images import NewImages, Split, read_new_images, splits
-from tppr.federation.roles import Task
+from tppr.federation.task import Task
 from tppr.federation.transport import Traffic, Transport
 from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
 from tppr.lessons.inspection import ModelInfo, info
 from tppr.lessons.lesson import Lesson, workspace
 from tppr.progress import Listener
-from tppr.records import Record
 from tppr.storage.files import StrPath, as_paths
 from tppr.storage.model_folder import read_card, swap_with_previous
 
@@ -33,12 +33,12 @@ def learn(
     folder, sources = Path(model), as_paths(sites)
     if not sources:
         raise TpprError("Give at least one site.")
-    with workspace(folder) as checkpoint:
-        lesson = Lesson(folder, settings or {}, checkpoint)
+    with workspace(folder) as work, ExitStack() as resources:
+        lesson = Lesson(folder, settings or {}, work)
         taught, setup = set(lesson.history.digests.tolist()), lesson.federation.config.general
-        new = read_new_images(sources, lesson.known, taught, setup, progress)
-        if new.shards:
-            lesson.teach(_LocalSites(lesson, new), progress)
+        new = read_new_images(sources, lesson.known, taught, setup, resources, progress)
+        if new.sites:
+            lesson.teach(_LocalSites(lesson, new, work), progress)
         else:
             lesson.teach_nothing()
     return info(folder)
@@ -53,22 +53,20 @@ def restore(model: StrPath) -> ModelInfo:
 
 
 class _LocalSites:
-    def __init__(self, lesson: Lesson, new: NewImages) -> None:
+    def __init__(self, lesson: Lesson, new: NewImages, work: Path) -> None:
         self.images, self.digests = new.images_by_label(), new.digests
         self.task = lesson.task(new.class_names, set(self.images))
-        labels = [(shard.site, shard.data.labels.tolist()) for shard in new.shards]
-        self.job = lesson.job(self.task, new.digests, labels)
-        self._federation = lesson.federation
-        self._sites = [splits(shard, lesson.federation.config.general) for shard in new.shards]
+        labels = [(site, stream.labels.tolist()) for site, stream in new.sites.items()]
+        self.job = lesson.job(self.task, self.digests, labels)
+        self._federation = federation = lesson.federation
+        setup, mapped_in = federation.config.general, None if federation.method.streams else work
+        self._sites = [splits(site, own, setup, mapped_in) for site, own in new.sites.items()]
         self.held = sum(len(site["held_out"].data) for site in self._sites)
 
-    def transport(
-        self, federation: Federation, task: Task, split: Split, blank: Callable[[int], Record]
-    ) -> Transport:
+    def transport(self, federation: Federation, task: Task, split: Split) -> Transport:
         return federation.transport(task, [site[split] for site in self._sites], Traffic())
 
     def calibrate(self, classifier: Classifier, sums: CalibrationSums) -> CalibrationSums:
-        for held in (site["held_out"].data for site in self._sites):
-            if len(held):
-                sums = sums.plus(self._federation.logits(classifier, held.images), held.labels)
+        for site in self._sites:
+            sums = self._federation.calibrated(classifier, site["held_out"].data, sums)
         return sums

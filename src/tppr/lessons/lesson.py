@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -18,7 +18,8 @@ from tppr.errors import TpprError
 from tppr.federation.history import History
 from tppr.federation.loop import learn_task
 from tppr.federation.new_images import Split
-from tppr.federation.roles import Task
+from tppr.federation.phases import rounds_of
+from tppr.federation.task import Task
 from tppr.federation.transport import Transport
 from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
@@ -41,6 +42,8 @@ from tppr.storage.model_folder import (
 
 logger = logging.getLogger(__name__)
 
+_CHECKPOINT = "checkpoint"
+
 
 class Sites(Protocol):
     """All that bring new images to a lesson."""
@@ -55,11 +58,7 @@ class Sites(Protocol):
     digests: list[int]
     """Those that the model is to keep."""
 
-    def transport(
-        self, federation: Federation, task: Task, split: Split, blank: Callable[[int], Record]
-    ) -> Transport:
-        """`blank` gives the form of a reply in the round that is about to be held."""
-        ...
+    def transport(self, federation: Federation, task: Task, split: Split) -> Transport: ...
 
     def calibrate(self, classifier: Classifier, sums: CalibrationSums) -> CalibrationSums:
         """Add the held-out images to `sums`."""
@@ -74,8 +73,8 @@ class _Account(Document):
 class Lesson:
     """A model, new or not, that is ready for one lesson."""
 
-    def __init__(self, folder: Path, settings: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-        self._folder, self._checkpoint = folder, checkpoint
+    def __init__(self, folder: Path, settings: Mapping[str, Any], work: Path) -> None:
+        self._folder, self._checkpoint = folder, Checkpoint(work / _CHECKPOINT)
         self.card = card = find_card(folder)
         self.federation = Federation(lesson_config(card, flatten(settings)))
         self.history = History(torch.zeros(0, dtype=torch.int64), CalibrationSums.empty())
@@ -117,7 +116,7 @@ class Lesson:
             *(images, len(task.current), task.classes - task.known),
         )
         account = _Account(job=sites.job)
-        start, rounds = self._start(account), server.rounds(task)
+        start, rounds = self._start(account), len(rounds_of(server.phases(task)))
         cost = server.cost(task, images if split == "all" else images - sites.held)
         meter = Meter(
             cost + 2 * sites.held, listener, cost * start.rounds_done / rounds, "Preparing"
@@ -183,25 +182,19 @@ class Lesson:
 def _steps(
     federation: Federation, sites: Sites, task: Task, split: Split, start: Position
 ) -> Iterator[Position]:
-    server, state = federation.server, start.state
-    transport = sites.transport(
-        federation, task, split, lambda round_index: server.blank_reply(state, task, round_index)
-    )
-    for position in learn_task(server, transport, task, start):
-        state = position.state
-        yield position
+    return learn_task(federation.server, sites.transport(federation, task, split), task, start)
 
 
 @contextmanager
-def workspace(folder: Path) -> Iterator[Checkpoint]:
+def workspace(folder: Path) -> Iterator[Path]:
     """The lock and the checkpoint lie beside the model, which stays untouched until the end."""
     folder = folder.resolve()
     work = folder.with_name(f".{folder.name}.learning")
     with exclusive(work, known_as=folder):
         finished = False
         try:
-            yield Checkpoint(work / "checkpoint")
+            yield work
             finished = True
         finally:
-            if finished or not (work / "checkpoint").exists():
+            if finished or not (work / _CHECKPOINT).exists():
                 shutil.rmtree(work, ignore_errors=True)

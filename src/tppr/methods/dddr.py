@@ -1,15 +1,14 @@
 """DDDR (Liang et al., "Diffusion-Driven Data Replay", ECCV 2024).
 
-A task's rounds: some in which the sites learn a word vector for each class, one that hands them
+A task's phases: one in which the sites learn a word vector for each class, one that hands them
 images which the server generated from those vectors, and then the classifier's. The server keeps
 the generated images, and sites replay them in all later tasks.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,17 +18,27 @@ from torch import Tensor
 from tppr.adapters.adapter import Optimizer
 from tppr.data.images import ImageSet
 from tppr.data.transforms import Augmentation, augment, resize, to_float, to_uint8
-from tppr.federation.averaging import Train
-from tppr.federation.roles import Common, Method, Replay, Shard, Task
+from tppr.federation.phases import IfMissing, Phase, nothing, unchanged
+from tppr.federation.roles import Answer, Common, Method, Replay, one_by_one
+from tppr.federation.task import Shard, Task
 from tppr.federation.training import Batch
 from tppr.heads.contrast import CONTRAST_KEYS, contrastive_loss, new_projection, project
 from tppr.heads.trained import HEAD
-from tppr.methods.distilling import PoolBriefing, PoolOptions, PoolSite, TeacherServer
-from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
+from tppr.methods.finetune import (
+    AS_PUBLISHED,
+    FinetuneServer,
+    FinetuneSite,
+    FinetuneState,
+    NetworkSettings,
+)
+from tppr.methods.ingredients.pool import Pool, PoolBriefing, PoolOptions
+from tppr.methods.ingredients.teacher import brief_on_teacher
 from tppr.records import Notes, Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.synthesis.diffusion import load_diffusion
 from tppr.synthesis.generator import ImageSettings
+
+INVERT, GENERATE = "invert", "generate"
 
 _FIRST_WORD = "sculpture"
 _FLIP_ONLY = Augmentation(crop_padding=0)
@@ -113,7 +122,7 @@ class Generated(Record):
     labels: Tensor
 
 
-class DddrServer(TeacherServer):
+class DddrServer(FinetuneServer):
     settings: DddrSettings
     state_type: type[Record] = DddrState
     briefing_type: type[Record] = DddrBriefing
@@ -137,38 +146,36 @@ class DddrServer(TeacherServer):
 
     def open_task(self, state: DddrState, task: Task) -> tuple[DddrState, DddrBriefing]:
         vectors = self._diffusion.word_vector(_FIRST_WORD).repeat(len(task.current), 1)
-        state, briefing = super().open_task(replace(state, vectors=vectors), task)
-        return state, DddrBriefing(**vars(briefing), pool=state.pool, pool_labels=state.pool_labels)
+        teacher = brief_on_teacher(self, state, task)
+        briefing = DddrBriefing(**vars(teacher), pool=state.pool, pool_labels=state.pool_labels)
+        return super().open_task(replace(state, vectors=vectors), task)[0], briefing
 
-    def rounds(self, task: Task) -> int:
-        return self._options.inversion_rounds + 1 + self.settings.rounds
+    def phases(self, task: Task) -> list[Phase]:
+        invert = Phase(
+            INVERT,
+            Inverted,
+            IfMissing.GO_ON,
+            lambda state, *_: Invert(state.vectors),
+            lambda state, *_: Inverted(state.vectors, state.vectors[:, 0], *torch.zeros(2)),
+            self._absorb_vectors,
+            self._options.inversion_rounds,
+        )
+        generate = Phase(GENERATE, Record, IfMissing.GO_ON, self._generated, nothing, unchanged)
+        return [invert, generate, *super().phases(task)]
 
-    def request(self, state: DddrState, task: Task, round_index: int) -> Record:
-        if round_index < self._options.inversion_rounds:
-            return Invert(state.vectors)
-        if round_index > self._options.inversion_rounds:
-            return Train(state.weights)
+    def _absorb_vectors(
+        self, state: DddrState, task: Task, index: int, total: Inverted
+    ) -> DddrState:
+        change = total.vectors / total.held.clamp(min=1)[:, None]
+        state = replace(state, vectors=state.vectors + change.to(state.vectors))
+        last = index == self._options.inversion_rounds - 1
+        return self._with_generated(state, task) if last else state
+
+    def _generated(self, state: DddrState, task: Task, index: int) -> Generated:
         each = self._options.images_per_class
         rows = torch.arange(-each * len(task.current), 0).view(-1, each)
         rows = rows[:, : self._options.current_per_class].flatten()
         return Generated(state.pool[rows], state.pool_labels[rows])
-
-    def blank_reply(self, state: DddrState, task: Task, round_index: int) -> Record:
-        if round_index < self._options.inversion_rounds:
-            return Inverted(state.vectors, state.vectors[:, 0], torch.zeros(()), torch.zeros(()))
-        if round_index > self._options.inversion_rounds:
-            return super().blank_reply(state, task, round_index)
-        return Record()
-
-    def absorb(self, state: DddrState, task: Task, round_index: int, total: Any) -> DddrState:
-        if round_index > self._options.inversion_rounds:
-            return super().absorb(state, task, round_index, total)
-        if isinstance(total, Inverted):
-            change = total.vectors / total.held.clamp(min=1)[:, None]
-            state = replace(state, vectors=state.vectors + change.to(state.vectors))
-        if round_index == self._options.inversion_rounds - 1:
-            return self._with_generated(state, task)
-        return state
 
     def replay(self, state: DddrState, briefing: DddrBriefing) -> Replay | None:
         return Replay(briefing.pool) if len(briefing.pool) else None
@@ -207,7 +214,7 @@ class DddrServer(TeacherServer):
         return replace(state, pool=pool, pool_labels=labels)
 
 
-class DddrSite(PoolSite):
+class DddrSite(FinetuneSite):
     settings: DddrSettings
     briefing: DddrBriefing
 
@@ -215,17 +222,17 @@ class DddrSite(PoolSite):
     def options(self) -> DddrOptions:
         return self.settings.dddr
 
-    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
-        if isinstance(request, Train):
-            first = self.options.inversion_rounds + 1
-            yield from super().respond(round_index - first, request, shards)
-            return
-        for shard in shards:
-            if isinstance(request, Invert):
-                yield self._invert(request.vectors, shard, round_index)
-            else:
-                shard.memory.update(request.to_tensors(), task=torch.tensor(self.task.index))
-                yield Record()
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool(self, self.settings.dddr)
+
+    def answers(self) -> dict[str, Answer]:
+        own = {INVERT: one_by_one(self.invert), GENERATE: one_by_one(self.keep_generated)}
+        return own | super().answers()
+
+    def keep_generated(self, index: int, request: Generated, shard: Shard) -> Record:
+        shard.memory.update(request.to_tensors(), task=torch.tensor(self.task.index))
+        return Record()
 
     def batches(self, shard: Shard, round_index: int) -> Iterator[Batch]:
         data, memory = shard.data, shard.memory
@@ -234,7 +241,8 @@ class DddrSite(PoolSite):
             data = ImageSet(
                 torch.cat([data.images, added]), torch.cat([data.labels, memory["labels"]])
             )
-        return super().batches(replace(shard, data=data), round_index)
+        batches = super().batches(replace(shard, data=data), round_index)
+        return self.pool.added_to(batches, shard, round_index)
 
     def optimizers(self) -> dict[str, tuple[Optimizer, float]]:
         rule = self.settings.train.prompt_optimizer, self.options.contrast_lr
@@ -252,10 +260,11 @@ class DddrSite(PoolSite):
         return (
             loss
             + options.label_weight * F.cross_entropy(old_logits, labels)
-            + options.weight * self.distillation(old_logits, batch.replayed)
+            + options.weight * self.pool.distillation(old_logits, batch.replayed)
         )
 
-    def _invert(self, start: Tensor, shard: Shard, round_index: int) -> Inverted:
+    def invert(self, round_index: int, request: Invert, shard: Shard) -> Inverted:
+        start = request.vectors
         options, diffusion = self.options, load_diffusion(self.options.model, self.backbone.device)
         stream = torch_stream(self.seed, "inversion", self.task.index, round_index, shard.site)
         vectors, losses = start.clone().requires_grad_(), []

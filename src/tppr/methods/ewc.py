@@ -4,7 +4,6 @@ A task ends with one more round, in which each site measures the diagonal Fisher
 the final model on its own images. F stays at the site. θ* is the previous task's final model.
 """
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +14,17 @@ from torch import Tensor
 
 from tppr.adapters.adapter import trainable
 from tppr.encoders.encoder import BODY
-from tppr.federation.roles import Method, Shard, Task
+from tppr.federation.phases import IfMissing, Phase, nothing, unchanged
+from tppr.federation.roles import Answer, Method, one_by_one
+from tppr.federation.task import Shard, Task
 from tppr.federation.training import Batch
 from tppr.heads.trained import HEAD
-from tppr.methods.distilling import TeacherServer, TeacherSite
-from tppr.methods.finetune import AS_PUBLISHED, NetworkSettings
+from tppr.methods.finetune import AS_PUBLISHED, FinetuneServer, FinetuneSite, NetworkSettings
+from tppr.methods.ingredients.teacher import TeacherBriefing, brief_on_teacher
 from tppr.records import Record, Tensors
 from tppr.settings import Section
+
+CONSOLIDATE = "consolidate"
 
 
 class EwcOptions(Section):
@@ -50,48 +53,45 @@ def penalty(weights: Tensors, anchor: Tensors, fisher: Tensors) -> Tensor | floa
     )
 
 
-class EwcServer(TeacherServer):
-    def rounds(self, task: Task) -> int:
-        return self.settings.rounds + 1
+class EwcServer(FinetuneServer):
+    briefing_type: type[Record] = TeacherBriefing
 
-    def request(self, state: Any, task: Task, round_index: int) -> Record:
-        if round_index == self.settings.rounds:
-            return Consolidate(state.weights)
-        return super().request(state, task, round_index)
+    def open_task(self, state: Any, task: Task) -> tuple[Any, Any]:
+        return super().open_task(state, task)[0], brief_on_teacher(self, state, task)
 
-    def blank_reply(self, state: Any, task: Task, round_index: int) -> Record:
-        if round_index == self.settings.rounds:
-            return Record()
-        return super().blank_reply(state, task, round_index)
-
-    def absorb(self, state: Any, task: Task, round_index: int, total: Any) -> Any:
-        if round_index == self.settings.rounds:
-            return state
-        return super().absorb(state, task, round_index, total)
+    def phases(self, task: Task) -> list[Phase]:
+        consolidate = Phase(
+            CONSOLIDATE,
+            Record,
+            IfMissing.BEGIN_AGAIN,
+            lambda state, *_: Consolidate(state.weights),
+            nothing,
+            unchanged,
+        )
+        return [*super().phases(task), consolidate]
 
     def cost(self, task: Task, images: int) -> float:
         return super().cost(task, images) + 2 * images
 
 
-class EwcSite(TeacherSite):
+class EwcSite(FinetuneSite):
     settings: EwcSettings
 
-    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
-        if not isinstance(request, Consolidate):
-            yield from super().respond(round_index, request, shards)
-            return
-        for shard in shards:
-            fisher = self.fisher(request.weights, shard)
-            for name, old in shard.memory.items():
-                fisher[name][: len(old)].lerp_(old, self.task.known / self.task.classes)
-            shard.memory.update(fisher)
-            yield Record()
+    def answers(self) -> dict[str, Answer]:
+        return super().answers() | {CONSOLIDATE: one_by_one(self.consolidate)}
+
+    def consolidate(self, index: int, request: Consolidate, shard: Shard) -> Record:
+        fisher = self.fisher(request.weights, shard)
+        for name, old in shard.memory.items():
+            fisher[name][: len(old)].lerp_(old, self.task.known / self.task.classes)
+        shard.memory.update(fisher)
+        return Record()
 
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
         loss = super().loss(weights, features, batch)
         if not self.task.known:
             return loss
-        pull = penalty(weights, self.teacher.weights, batch.shard.memory)
+        pull = penalty(weights, self.briefing.teacher, batch.shard.memory)
         return loss + self.settings.ewc.weight * pull
 
     def fisher(self, final: Tensors, shard: Shard) -> Tensors:

@@ -6,7 +6,6 @@ the prototypes of its classes.
 """
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,8 +16,10 @@ from torch import Tensor
 
 from tppr.adapters.adapter import Optimizer, trainable
 from tppr.devices import upload
-from tppr.federation.averaging import Train, Update
-from tppr.federation.roles import Common, Method, Shard, Task
+from tppr.federation.averaging import TRAIN, Train, Update
+from tppr.federation.phases import IfMissing, Phase
+from tppr.federation.roles import Answer, Common, Method, one_by_one
+from tppr.federation.task import Shard, Task
 from tppr.federation.training import even_batches
 from tppr.heads.sums import counts_fault
 from tppr.heads.trained import HEAD
@@ -33,6 +34,8 @@ from tppr.methods.finetune import (
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
+
+COLLECT = "collect"
 
 
 class FedProKOptions(Section):
@@ -74,6 +77,10 @@ class ClassSums(Record):
         members = F.one_hot(labels, classes).to(features)
         return cls(members.sum(0), members.T @ features)
 
+    @classmethod
+    def zeros(cls, classes: int, width: int) -> "ClassSums":
+        return cls(torch.zeros(classes), torch.zeros(classes, width))
+
     @property
     def means(self) -> Tensor:
         return self.class_sums / self.counts.clamp(min=1)[:, None]
@@ -113,24 +120,33 @@ class FedProKServer(FinetuneServer):
         )
         return super().open_task(state, task)[0], briefing
 
-    def rounds(self, task: Task) -> int:
-        return self.settings.rounds + 1
+    def phases(self, task: Task) -> list[Phase]:
+        collect = Phase(
+            COLLECT,
+            ClassSums,
+            IfMissing.BEGIN_AGAIN,
+            self._collect,
+            lambda *_: ClassSums.zeros(task.classes, self.backbone.width),
+            self._absorb_means,
+        )
+        return [*super().phases(task), collect]
 
-    def request(self, state: FedProKState, task: Task, round_index: int) -> Record:
-        if round_index < self.settings.rounds:
-            return Train(_in_training(state, task))
+    def request(self, state: FedProKState, task: Task, round_index: int) -> Train:
+        return Train(_in_training(state, task))
+
+    def blank_reply(self, state: FedProKState, task: Task, round_index: int) -> Update:
+        return Update.blank(_in_training(state, task))
+
+    def absorb(self, state: FedProKState, task: Task, round_index: int, total: Any) -> FedProKState:
+        return replace(state, weights=state.weights | total.applied_to(_in_training(state, task)))
+
+    def _collect(self, state: FedProKState, task: Task, index: int) -> Collect:
         body = self.network(state).body(state.weights)
         return Collect(body[:0] if task.known else body)
 
-    def blank_reply(self, state: FedProKState, task: Task, round_index: int) -> Record:
-        if round_index < self.settings.rounds:
-            return Update.blank(_in_training(state, task))
-        return ClassSums(torch.zeros(task.classes), torch.zeros(task.classes, self.backbone.width))
-
-    def absorb(self, state: FedProKState, task: Task, round_index: int, total: Any) -> FedProKState:
-        if isinstance(total, Update):
-            trained = total.applied_to(_in_training(state, task))
-            return replace(state, weights=state.weights | trained)
+    def _absorb_means(
+        self, state: FedProKState, task: Task, index: int, total: ClassSums
+    ) -> FedProKState:
         means, known = total.means.to(state.prototypes), task.known
         renewal = self.settings.fedprok.renewal * (total.counts[:known, None] > 0).to(means)
         prototypes = torch.cat([state.prototypes.lerp(means[:known], renewal), means[known:]])
@@ -152,24 +168,25 @@ class FedProKSite(FinetuneSite):
         super().__init__(settings, common, task, briefing)
         self._features: dict[int, Tensor] = {}
 
-    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
-        if isinstance(request, Train) and not self.task.known:
-            yield from super().respond(round_index, request, shards)
-            return
-        body = self.briefing.body if self.task.known else request.body
-        for shard in shards:
-            if shard.site not in self._features:
-                self._features[shard.site] = self.backbone.features(shard.data.images, body)
-            if isinstance(request, Collect):
-                yield ClassSums.of(self._features[shard.site], shard.data.labels, self.task.classes)
-            else:
-                yield self._train_head(request, shard, round_index)
+    def answers(self) -> dict[str, Answer]:
+        train = one_by_one(self._train_head) if self.task.known else self.respond
+        return {TRAIN: train, COLLECT: one_by_one(self._class_sums)}
+
+    def _class_sums(self, index: int, request: Collect, shard: Shard) -> ClassSums:
+        features = self._features_of(shard, self.briefing.body if self.task.known else request.body)
+        return ClassSums.of(features, shard.data.labels, self.task.classes)
+
+    def _features_of(self, shard: Shard, body: Tensor) -> Tensor:
+        """Once they are asked for, the body no longer changes."""
+        if shard.site not in self._features:
+            self._features[shard.site] = self.backbone.features(shard.data.images, body)
+        return self._features[shard.site]
 
     def optimizers(self) -> dict[str, tuple[Optimizer, float]]:
         rules = super().optimizers()
         return {HEAD: rules[HEAD]} if self.task.known else rules
 
-    def _train_head(self, request: Train, shard: Shard, round_index: int) -> Record:
+    def _train_head(self, round_index: int, request: Train, shard: Shard) -> Record:
         stream = torch_stream(self.seed, "train", self.task.index, round_index, shard.site)
         weights, losses = trainable(request.weights), []
         (optimizer,) = self.fresh_optimizers(weights, round_index)
@@ -189,7 +206,7 @@ class FedProKSite(FinetuneSite):
 
     def _with_known_classes(self, shard: Shard, stream: torch.Generator) -> tuple[Tensor, Tensor]:
         """Each known class gets as many features as an average class of this site has."""
-        features, labels = self._features[shard.site], shard.data.labels
+        features, labels = self._features_of(shard, self.briefing.body), shard.data.labels
         count = round(len(labels) / len(labels.unique()))
         pseudo = pseudo_features(features, labels, self.briefing.prototypes, count, stream)
         known = torch.arange(self.task.known, device=labels.device).repeat_interleave(count)

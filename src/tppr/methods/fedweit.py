@@ -6,7 +6,6 @@ own mask, its own sparse part, and the sites' sparse parts from the task before.
 collects m, A and α, whose means define the task's weights. Each task then scores its own classes.
 """
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -20,7 +19,9 @@ from tppr.adapters.adapter import Optimizer
 from tppr.adapters.layers import Layers
 from tppr.encoders.encoder import BODY, RUNNING
 from tppr.federation.averaging import Train, Update
-from tppr.federation.roles import Method, Shard, Task
+from tppr.federation.phases import IfMissing, Phase, nothing
+from tppr.federation.roles import Answer, Method, one_by_one
+from tppr.federation.task import Shard, Task
 from tppr.federation.training import Batch
 from tppr.heads.classifier import Classifier
 from tppr.methods.finetune import (
@@ -34,6 +35,8 @@ from tppr.methods.finetune import (
 from tppr.records import Notes, Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
+
+HAND_ON = "hand on"
 
 BASE, MASK, ADAPTIVE, ATTENTION = "base", "mask", "adaptive", "attention"
 _PRIVATE = (BASE, MASK, ADAPTIVE, ATTENTION)
@@ -141,25 +144,20 @@ class FedWeitServer(FinetuneServer):
     def open_task(self, state: FedWeitState, task: Task) -> tuple[FedWeitState, FedWeitBriefing]:
         return super().open_task(state, task)[0], FedWeitBriefing(state.whitening, state.knowledge)
 
-    def rounds(self, task: Task) -> int:
-        return self.settings.rounds + 1
+    def phases(self, task: Task) -> list[Phase]:
+        (train,) = super().phases(task)
+        steps = nothing, self._blank_knowledge, self._with_task_finished
+        hand_on = Phase(HAND_ON, Knowledge, IfMissing.BEGIN_AGAIN, *steps)
+        return [replace(train, reply=BaseUpdate), hand_on]
 
-    def request(self, state: FedWeitState, task: Task, round_index: int) -> Record:
-        if round_index == self.settings.rounds:
-            return Record()
+    def request(self, state: FedWeitState, task: Task, round_index: int) -> TrainOnBase:
         return TrainOnBase(state.weights, state.base, state.sent)
 
-    def blank_reply(self, state: FedWeitState, task: Task, round_index: int) -> Record:
-        if round_index < self.settings.rounds:
-            return BaseUpdate(Update.blank(state.weights), state.base, state.sent)
-        slots, layers = self.settings.fedweit.slots, self.network(state).adapter.layers
-        attention = torch.zeros(layers.count, len(state.knowledge))
-        return Knowledge(torch.zeros(slots), state.base.expand(slots, -1), state.sent, attention)
+    def blank_reply(self, state: FedWeitState, task: Task, round_index: int) -> BaseUpdate:
+        return BaseUpdate(Update.blank(state.weights), state.base, state.sent)
 
     def absorb(self, state: FedWeitState, task: Task, round_index: int, total: Any) -> FedWeitState:
         layers = self.network(state).adapter.layers
-        if isinstance(total, Knowledge):
-            return self._with_task_finished(state, task, total, layers)
         step = total.base / layers.spread(total.sent.clamp(min=1))
         return replace(
             state,
@@ -184,9 +182,15 @@ class FedWeitServer(FinetuneServer):
         private = 2 * len(state.base) + len(state.sent) + attention * bool(state.owners.any())
         return prompts + self.network(state).adapter.prompts_among(private), averaged + private
 
+    def _blank_knowledge(self, state: FedWeitState, task: Task, index: int) -> Knowledge:
+        slots, layers = self.settings.fedweit.slots, self.network(state).adapter.layers
+        attention = torch.zeros(layers.count, len(state.knowledge))
+        return Knowledge(torch.zeros(slots), state.base.expand(slots, -1), state.sent, attention)
+
     def _with_task_finished(
-        self, state: FedWeitState, task: Task, total: Knowledge, layers: Layers
+        self, state: FedWeitState, task: Task, index: int, total: Knowledge
     ) -> FedWeitState:
+        layers = self.network(state).adapter.layers
         sites, like = total.slots.sum(), state.base
         handed_on = layers.mix((total.attention / sites).to(like), state.knowledge)
         finished = {name: state.weights[name] for name in (BODY, RUNNING) if name in state.weights}
@@ -213,10 +217,8 @@ class FedWeitSite(FinetuneSite):
     def layers(self) -> Layers:
         return self.network.adapter.layers
 
-    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
-        if isinstance(request, TrainOnBase):
-            return super().respond(round_index, request, shards)
-        return map(self._knowledge, shards)
+    def answers(self) -> dict[str, Answer]:
+        return super().answers() | {HAND_ON: one_by_one(self._knowledge)}
 
     def starting_weights(self, request: TrainOnBase, shard: Shard) -> Tensors:
         memory = shard.memory
@@ -273,7 +275,7 @@ class FedWeitSite(FinetuneSite):
         body = self.network.adapter.new_weights(torch_stream(self.seed, "initial model"))[BODY]
         return self.layers.from_body(body)[0]
 
-    def _knowledge(self, shard: Shard) -> Knowledge:
+    def _knowledge(self, index: int, request: Record, shard: Shard) -> Knowledge:
         options, memory = self.settings.fedweit, shard.memory
         if not self._has_begun(memory):  # it missed every training round
             self._begin_task(memory, memory.get(BASE, self._initial_base))

@@ -1,6 +1,6 @@
 """Federated finetuning (FedAvg, McMahan et al., 2017), with no defence against forgetting.
 
-The other methods that train a network extend its two halves.
+The other methods that train a network start from its two halves, and add their ingredients.
 """
 
 from dataclasses import dataclass, replace
@@ -13,12 +13,14 @@ from torch import Tensor
 
 from tppr.adapters.adapter import WholeNetworkTraining
 from tppr.encoders.encoder import BODY, RUNNING
-from tppr.federation.averaging import Train, Update
-from tppr.federation.roles import Method, Server, Task
+from tppr.federation.averaging import TRAIN, Train, Update
+from tppr.federation.phases import IfMissing, Phase
+from tppr.federation.roles import Method, Server
+from tppr.federation.task import Task
 from tppr.federation.training import Batch, TrainingSite, TrainSettings
 from tppr.heads.classifier import Classifier
 from tppr.heads.trained import HEAD
-from tppr.network import ModelSettings, Network, network_on
+from tppr.network import ModelSettings, Network, Teacher, network_on
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
@@ -76,7 +78,12 @@ class FinetuneServer(Server):
         weights = state.weights | {HEAD: torch.cat([state.weights[HEAD], rows])}
         return replace(state, weights=weights), FinetuneBriefing(state.whitening)
 
+    def phases(self, task: Task) -> list[Phase]:
+        steps = self.request, self.blank_reply, self.absorb
+        return [Phase(TRAIN, Update, IfMissing.GO_ON, *steps, self.rounds(task))]
+
     def rounds(self, task: Task) -> int:
+        """Of training, as are the three steps below."""
         return self.settings.rounds
 
     def request(self, state: Any, task: Task, round_index: int) -> Record:
@@ -91,6 +98,10 @@ class FinetuneServer(Server):
     def finished(self, state: Any) -> Tensors:
         """The weights of the model that a closed task leaves."""
         return state.weights
+
+    def teacher(self, state: Any) -> Teacher:
+        """Given the state between two tasks."""
+        return Teacher(self.network(state), self.finished(state))
 
     def classifier(self, state: Any) -> Classifier:
         return self.network(state).classifier(self.finished(state))
@@ -121,17 +132,17 @@ class FinetuneSite(TrainingSite):
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
         return self.task_loss(self.network.embed(features), weights[HEAD], batch)
 
-    def task_loss(self, embedded: Tensor, head: Tensor, batch: Batch) -> Tensor:
-        """CE_new: over this task's classes only, so older rows get no gradient."""
-        current = self.current_labels
-        targets = torch.searchsorted(current, batch.labels)
-        rivals = self.network.logits(embedded, self._rival_rows(head)).detach()
-        prior = batch.log_prior[current]
-        return self.network.head.task_loss(embedded, head[current], targets, prior, rivals)
+    def task_loss(
+        self, embedded: Tensor, head: Tensor, batch: Batch, rivals: Tensor | None = None
+    ) -> Tensor:
+        """CE_new: over this task's classes only, so older rows get no gradient.
 
-    def _rival_rows(self, head: Tensor) -> Tensor:
-        """Those that this task's rows must beat, though they do not train."""
-        return head[:0]
+        This task's rows must also beat those of the labels `rivals`, which do not train.
+        """
+        current, network = self.current_labels, self.network
+        targets, prior = torch.searchsorted(current, batch.labels), batch.log_prior[current]
+        to_beat = network.logits(embedded, head[:0] if rivals is None else head[rivals]).detach()
+        return network.head.task_loss(embedded, head[current], targets, prior, to_beat)
 
     def fresh_optimizers(self, weights: Tensors, round_index: int) -> list[torch.optim.Optimizer]:
         share = self.settings.train.rate_share(round_index, self.settings.rounds)

@@ -5,24 +5,30 @@ is that of streaming LDA, RanPAC and Fed3R.
 """
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from functools import cached_property
+from typing import Annotated
 
 import torch
 from pydantic import AfterValidator, Field
 from torch import Tensor
 
+from tppr.data.images import Images
+from tppr.data.streams import pixels_of
 from tppr.encoders.encoder import Encoder
 from tppr.encoders.kinds import Need
 from tppr.encoders.readout import parse_readout, readout_as_tensor
-from tppr.federation.roles import Method, Server, Shard, Site, Task
+from tppr.federation.phases import IfMissing, Phase, nothing
+from tppr.federation.roles import Answer, Method, Server, Site, one_by_one
+from tppr.federation.task import Shard, Task
 from tppr.heads.classifier import Classifier, directions, random_features
 from tppr.heads.discriminant import StatisticsOptions, solved_head
 from tppr.heads.sums import Sums
 from tppr.records import Record
 from tppr.seeding import torch_stream
 from tppr.settings import Section
+
+COUNT = "count"
 
 _SUMMED_AT_ONCE = 4096
 
@@ -68,16 +74,13 @@ class FrozenServer(Server):
     def open_task(self, state: FrozenState, task: Task) -> tuple[FrozenState, Record]:
         return state, Record()
 
-    def rounds(self, task: Task) -> int:
-        return 1
+    def phases(self, task: Task) -> list[Phase]:
+        return [Phase(COUNT, Sums, IfMissing.BEGIN_AGAIN, nothing, self._no_sums, self._counted)]
 
-    def request(self, state: FrozenState, task: Task, round_index: int) -> Record:
-        return Record()
-
-    def blank_reply(self, state: FrozenState, task: Task, round_index: int) -> Sums:
+    def _no_sums(self, state: FrozenState, task: Task, index: int) -> Sums:
         return Sums.empty(state.sums.class_sums.shape[1], task.classes)
 
-    def absorb(self, state: FrozenState, task: Task, round_index: int, total: Sums) -> FrozenState:
+    def _counted(self, state: FrozenState, task: Task, index: int, total: Sums) -> FrozenState:
         return FrozenState(state.sums + total)
 
     def classifier(self, state: FrozenState) -> Classifier:
@@ -99,23 +102,30 @@ class FrozenServer(Server):
 class FrozenSite(Site):
     settings: FrozenSettings
 
-    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Sums]:
-        projection = random_projection(self.settings.frozen, self.backbone, self.seed)
-        readout = parse_readout(self.settings.frozen.readout)
-        for shard in shards:
-            unit = directions(
-                self.backbone.features(shard.data.images, self.backbone.no_prompts, readout)
-            )
-            parts = zip(
-                unit.split(_SUMMED_AT_ONCE), shard.data.labels.split(_SUMMED_AT_ONCE), strict=True
-            )
-            each = (
-                Sums.of(random_features(part, projection), labels, self.task.classes)
-                for part, labels in parts
-            )
-            yield sum(each, next(each))
+    def answers(self) -> dict[str, Answer]:
+        return {COUNT: one_by_one(self.count)}
+
+    def count(self, index: int, request: Record, shard: Shard) -> Sums:
+        starts = range(0, len(shard.data), _SUMMED_AT_ONCE)
+        each = (self._sums_of(shard.data[start : start + _SUMMED_AT_ONCE]) for start in starts)
+        return sum(each, next(each))
+
+    def _sums_of(self, part: Images) -> Sums:
+        backbone, readout = self.backbone, parse_readout(self.settings.frozen.readout)
+        features = [backbone.features(own, backbone.no_prompts, readout) for own in pixels_of(part)]
+        embedded = random_features(directions(torch.cat(features)), self._projection)
+        return Sums.of(embedded, part.labels, self.task.classes)
+
+    @cached_property
+    def _projection(self) -> Tensor:
+        return random_projection(self.settings.frozen, self.backbone, self.seed)
 
 
 METHOD = Method(
-    FrozenSettings, FrozenServer, FrozenSite, without_training={}, needs=Need.PRETRAINED
+    FrozenSettings,
+    FrozenServer,
+    FrozenSite,
+    without_training={},
+    needs=Need.PRETRAINED,
+    streams=True,
 )

@@ -5,8 +5,8 @@ Sites pull features towards a text embedding of the label. Before each later tas
 inverts the global model into a pool of images, on which sites distil that model.
 """
 
-import logging
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,20 +17,26 @@ from pydantic import Field
 from torch import Tensor
 
 from tppr.adapters.adapter import Optimizer
-from tppr.encoders.label_text import LabelEncoder, TextSettings
-from tppr.errors import TpprError
-from tppr.federation.roles import Common, Method, Task
+from tppr.encoders.label_text import TextSettings
+from tppr.federation.roles import Common, Method, Replay
+from tppr.federation.task import Shard, Task
 from tppr.federation.training import Batch, TrainSettings
 from tppr.heads.distillation import soft_cross_entropy
 from tppr.heads.text_map import TEXT_MAP, Anchors, Outputs, new_text_map, read_out
 from tppr.heads.trained import HEAD
-from tppr.methods.distilling import InvertingServer, PoolBriefing, PoolOptions, PoolSite
-from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
+from tppr.methods.finetune import (
+    AS_PUBLISHED,
+    FinetuneServer,
+    FinetuneSite,
+    FinetuneState,
+    NetworkSettings,
+)
+from tppr.methods.ingredients.anchors import LabelAnchors
+from tppr.methods.ingredients.pool import Pool, PoolBriefing, PoolOptions, no_pool, shown_replay
+from tppr.methods.ingredients.teacher import brief_on_teacher
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.synthesis.text_inversion import TextInversion, TextInversionSettings
-
-logger = logging.getLogger(__name__)
 
 
 class LanderOptions(PoolOptions):
@@ -69,12 +75,16 @@ class LanderSettings(NetworkSettings):
     lander: LanderOptions = LanderOptions()
     synthesis: TextInversionSettings = TextInversionSettings()
 
+    def text_map_optimizer(self) -> dict[str, tuple[Optimizer, float]]:
+        return {TEXT_MAP: (self.train.prompt_optimizer, self.lander.map_lr)}
+
 
 @dataclass(frozen=True)
 class LanderState(FinetuneState):
     anchors: Tensor
     """(classes, E) label-text embeddings."""
     student: Tensors
+    """For the report, until the task's first round."""
 
 
 @dataclass(frozen=True)
@@ -88,111 +98,129 @@ def loss_weights(known: int, classes: int, options: LanderOptions) -> tuple[floa
     return options.current_weight * (1 + 1 / kappa) / delta, options.previous_weight * kappa * delta
 
 
-class LanderServer(InvertingServer):
-    settings: LanderSettings
-    state_type: type[Record] = LanderState
-    briefing_type: type[Record] = LanderBriefing
+class TextReplay:
+    """LANDER's ingredient at the server: anchors, and a pool that is inverted from the teacher."""
 
-    def __init__(self, settings: LanderSettings, common: Common) -> None:
-        super().__init__(settings, common)
-        self._encoder = LabelEncoder(settings.text)
+    def __init__(self, server: FinetuneServer, settings: LanderSettings) -> None:
+        self._server, self._settings = server, settings
+        self._anchors = LabelAnchors(settings.text, settings.lander.radius)
 
-    def initial_state(self) -> LanderState:
-        state = super().initial_state()
-        stream = torch_stream(self.seed, "text map")
-        text_map = new_text_map(self._encoder.width, self.backbone.width, stream)
-        weights = state.weights | {TEXT_MAP: text_map}
-        return LanderState(weights, state.whitening, self._encoder.embed([]), student={}).to(
-            self.backbone.device
-        )
+    def initial_state(self, plain: FinetuneState) -> LanderState:
+        backbone, width = self._server.backbone, self._anchors.width
+        text_map = new_text_map(width, backbone.width, torch_stream(self._server.seed, "text map"))
+        weights, anchors = plain.weights | {TEXT_MAP: text_map}, torch.zeros(0, width)
+        return LanderState(weights, plain.whitening, anchors, student={}).to(backbone.device)
 
-    def open_task(self, state: Any, task: Task) -> tuple[Any, Any]:
-        if state.anchors.shape[1] != self._encoder.width:
-            raise TpprError(f"'{self.settings.text.encoder}' is not this model's text encoder.")
-        new_anchors = self._encoder.embed(task.class_names[task.known :], task.known)
-        anchors = torch.cat([state.anchors, new_anchors.to(self.backbone.device)])
-        self._warn_of_close_anchors(anchors, task)
-        state, briefing = super().open_task(state, task)
-        return replace(state, anchors=anchors), LanderBriefing(**vars(briefing), anchors=anchors)
-
-    def synthesise(self, state: LanderState, stream: torch.Generator) -> tuple[Tensor, Tensors]:
-        anchors = self.settings.lander.anchors(state.anchors)
-        inversion = TextInversion(self.teacher(state), anchors, self.settings.synthesis, stream)
-        return inversion.make_pool(), inversion.taught_student()
+    def open_task(self, state: Any, task: Task) -> tuple[Any, LanderBriefing]:
+        server, settings = self._server, self._settings
+        anchors, pool = self._anchors.grown(state.anchors, task), no_pool()
+        if task.known:
+            stream = torch_stream(server.seed, "synthesis", task.index)
+            known = settings.lander.anchors(state.anchors)
+            inversion = TextInversion(server.teacher(state), known, settings.synthesis, stream)
+            pool = inversion.make_pool()
+            state = replace(state, student=inversion.taught_student())
+        teacher = brief_on_teacher(server, state, task)
+        briefing = LanderBriefing(**vars(teacher), pool=pool, anchors=anchors)
+        return replace(state, anchors=anchors), briefing
 
     def cost(self, task: Task, images: int) -> float:
-        synthesis = self.settings.synthesis
-        replay = self.settings.lander.cost(synthesis.rounds * synthesis.batch, self.steps(images))
-        return super().cost(task, images) + bool(task.known) * (synthesis.cost + replay)
-
-    def _warn_of_close_anchors(self, anchors: Tensor, task: Task) -> None:
-        distances = torch.cdist(anchors, anchors).square() / anchors.shape[1]
-        close = (distances < self.settings.lander.radius).tril(-1)[task.known :].nonzero().tolist()
-        if close:
-            one, other = task.class_names[task.known + close[0][0]], task.class_names[close[0][1]]
-            logger.warning(
-                "The label texts of %r and %r lie within lander.radius of each other, so the "
-                "bounding loss cannot part them (%d such pairs).",
-                *(one, other, len(close)),
-            )
+        synthesis, steps = self._settings.synthesis, self._server.steps(images)
+        replay = self._settings.lander.cost(synthesis.rounds * synthesis.batch, steps)
+        return bool(task.known) * (synthesis.cost + replay)
 
 
-class LanderSite(PoolSite):
-    settings: LanderSettings
+class LanderLoss:
+    """LANDER's ingredient at a site: L_cur on the real images, and L_pre on the pool."""
 
-    @property
-    def options(self) -> LanderOptions:
-        return self.settings.lander
+    def __init__(self, site: FinetuneSite, pool: Pool, options: LanderOptions) -> None:
+        self._site, self._pool, self._options = site, pool, options
+        self._head, self._task = site.network.head, site.task
+        self._anchors = options.anchors(site.briefing.anchors)
+        old = set(range(site.task.known)) - set(site.task.current) if options.old_rivals else ()
+        self.rivals = torch.tensor(sorted(old), dtype=torch.int64, device=site.backbone.device)
 
-    def optimizers(self) -> dict[str, tuple[Optimizer, float]]:
-        rule = self.settings.train.prompt_optimizer, self.options.map_lr
-        return super().optimizers() | {TEXT_MAP: rule}
-
-    def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
-        outputs, real = read_out(self.network.head, features, weights), len(batch.labels)
-        loss = self.current_loss(outputs[:real], weights[HEAD], batch)
+    def __call__(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
+        options, real = self._options, len(batch.labels)
+        outputs = read_out(self._head, features, weights)
+        loss = self.current(outputs[:real], weights[HEAD], batch)
         if batch.replayed is None:
             return loss
-        current, previous = loss_weights(self.task.known, self.task.classes, self.options)
-        on_pool = self.previous_loss(outputs[real:], batch)
-        intrusion = self.intrusion_loss(outputs[real:], weights[HEAD], batch)
-        loss = loss + previous / current * (on_pool + self.options.intrusion_weight * intrusion)
-        return loss if self.options.relative else current * loss
+        current, previous = loss_weights(self._task.known, self._task.classes, options)
+        on_pool = self.previous(outputs[real:], batch)
+        intrusion = self.intrusion(outputs[real:], weights[HEAD], batch)
+        loss = loss + previous / current * (on_pool + options.intrusion_weight * intrusion)
+        return loss if options.relative else current * loss
 
-    def current_loss(self, outputs: Outputs, head: Tensor, batch: Batch) -> Tensor:
-        bound = self.options.anchors(self.briefing.anchors).loss(outputs.mapped, batch.labels)
-        return self.task_loss(outputs.embedded, head, batch) + bound
+    def current(self, outputs: Outputs, rows: Tensor, batch: Batch) -> Tensor:
+        bound = self._anchors.loss(outputs.mapped, batch.labels)
+        return self._site.task_loss(outputs.embedded, rows, batch, self.rivals) + bound
 
-    @cached_property
-    def _old_labels(self) -> Tensor:
-        old = sorted(set(range(self.task.known)) - set(self.task.current))
-        return torch.tensor(old, dtype=torch.int64, device=self.backbone.device)
+    def previous(self, outputs: Outputs, batch: Batch) -> Tensor:
+        target = self.teacher_outputs(batch)
+        drift = self._head.gain**2 * F.mse_loss(outputs.embedded, target.embedded)
+        return (
+            soft_cross_entropy(outputs.logits[:, : self._task.known], target.logits)
+            + F.mse_loss(outputs.mapped, target.mapped)
+            + self._options.feature_weight * drift
+        )
 
-    def _rival_rows(self, head: Tensor) -> Tensor:
-        return head[self._old_labels] if self.options.old_rivals else head[:0]
-
-    @cached_property
-    def targets(self) -> Outputs:
-        return read_out(self.network.head, self.pool_features, self.teacher.weights)
+    def intrusion(self, outputs: Outputs, rows: Tensor, batch: Batch) -> Tensor:
+        """New rows that only ever had to beat the old ones would take over their images."""
+        new = self._head.logits(outputs.embedded.detach(), rows[self._task.known :])
+        old = self._head.with_background(self.teacher_outputs(batch).logits)
+        return (torch.cat([old, new], dim=1).logsumexp(1) - old.logsumexp(1)).mean()
 
     def teacher_outputs(self, batch: Batch) -> Outputs:
         assert batch.replayed is not None
         return self.targets[batch.replayed]
 
-    def previous_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
-        target = self.teacher_outputs(batch)
-        drift = self.network.head.gain**2 * F.mse_loss(outputs.embedded, target.embedded)
-        return (
-            soft_cross_entropy(outputs.logits[:, : self.task.known], target.logits)
-            + F.mse_loss(outputs.mapped, target.mapped)
-            + self.options.feature_weight * drift
-        )
+    @cached_property
+    def targets(self) -> Outputs:
+        return read_out(self._head, self._pool.features, self._pool.teacher.weights)
 
-    def intrusion_loss(self, outputs: Outputs, head: Tensor, batch: Batch) -> Tensor:
-        """New rows that only ever had to beat the old ones would take over their images."""
-        new = self.network.logits(outputs.embedded.detach(), head[self.task.known :])
-        old = self.network.head.with_background(self.teacher_outputs(batch).logits)
-        return (torch.cat([old, new], dim=1).logsumexp(1) - old.logsumexp(1)).mean()
+
+class LanderServer(FinetuneServer):
+    state_type: type[Record] = LanderState
+    briefing_type: type[Record] = LanderBriefing
+
+    def __init__(self, settings: LanderSettings, common: Common) -> None:
+        super().__init__(settings, common)
+        self.text_replay = TextReplay(self, settings)
+
+    def initial_state(self) -> LanderState:
+        return self.text_replay.initial_state(super().initial_state())
+
+    def open_task(self, state: LanderState, task: Task) -> tuple[LanderState, LanderBriefing]:
+        state, briefing = self.text_replay.open_task(state, task)
+        return super().open_task(state, task)[0], briefing
+
+    def absorb(self, state: Any, task: Task, round_index: int, total: Any) -> Any:
+        return super().absorb(replace(state, student={}), task, round_index, total)
+
+    def replay(self, state: Any, briefing: Any) -> Replay | None:
+        return shown_replay(briefing.pool, self.network(state), state.student)
+
+    def cost(self, task: Task, images: int) -> float:
+        return super().cost(task, images) + self.text_replay.cost(task, images)
+
+
+class LanderSite(FinetuneSite):
+    settings: LanderSettings
+
+    def __init__(self, settings: LanderSettings, common: Common, task: Task, briefing: Any) -> None:
+        super().__init__(settings, common, task, briefing)
+        self.pool = Pool(self, settings.lander)
+        self.lander_loss = LanderLoss(self, self.pool, settings.lander)
+
+    def batches(self, shard: Shard, round_index: int) -> Iterator[Batch]:
+        return self.pool.added_to(super().batches(shard, round_index), shard, round_index)
+
+    def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
+        return self.lander_loss(weights, features, batch)
+
+    def optimizers(self) -> dict[str, tuple[Optimizer, float]]:
+        return super().optimizers() | self.settings.text_map_optimizer()
 
 
 # As published, without our additions to the head and the pool.

@@ -3,17 +3,25 @@
 Sites distil the previous model on the new classes' own images.
 """
 
+from functools import cached_property
+from typing import Any
+
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from tppr.federation.roles import Method, Task
+from tppr.federation.roles import Method
+from tppr.federation.task import Task
 from tppr.federation.training import Batch
 from tppr.heads.distillation import soft_cross_entropy
 from tppr.heads.trained import HEAD
-from tppr.methods.distilling import TeacherServer, TeacherSite
-from tppr.methods.finetune import AS_PUBLISHED, NetworkSettings
-from tppr.records import Tensors
+from tppr.methods.finetune import AS_PUBLISHED, FinetuneServer, FinetuneSite, NetworkSettings
+from tppr.methods.ingredients.teacher import (
+    TeacherBriefing,
+    brief_on_teacher,
+)
+from tppr.network import Teacher
+from tppr.records import Record, Tensors
 from tppr.settings import Section
 
 
@@ -26,13 +34,22 @@ class LwfSettings(NetworkSettings):
     lwf: LwfOptions = LwfOptions()
 
 
-class LwfServer(TeacherServer):
+class LwfServer(FinetuneServer):
+    briefing_type: type[Record] = TeacherBriefing
+
+    def open_task(self, state: Any, task: Task) -> tuple[Any, Any]:
+        return super().open_task(state, task)[0], brief_on_teacher(self, state, task)
+
     def cost(self, task: Task, images: int) -> float:
         return super().cost(task, images) + bool(task.known) * self.trained_images(images)
 
 
-class LwfSite(TeacherSite):
+class LwfSite(FinetuneSite):
     settings: LwfSettings
+
+    @cached_property
+    def teacher(self) -> Teacher:
+        return Teacher(self.network, self.briefing.teacher)
 
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
         loss = super().loss(weights, features, batch)

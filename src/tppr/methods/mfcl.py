@@ -17,11 +17,21 @@ from tppr.data.transforms import resize, to_uint8
 from tppr.devices import upload
 from tppr.encoders.encoder import Encoder
 from tppr.errors import Diverged
-from tppr.federation.roles import Method, Replay, Shard, Task
+from tppr.federation.roles import Method, Replay
+from tppr.federation.task import Shard, Task
 from tppr.federation.training import Batch
 from tppr.heads.trained import HEAD
-from tppr.methods.distilling import TeacherBriefing, TeacherServer, TeacherSite
-from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
+from tppr.methods.finetune import (
+    AS_PUBLISHED,
+    FinetuneServer,
+    FinetuneSite,
+    FinetuneState,
+    NetworkSettings,
+)
+from tppr.methods.ingredients.teacher import (
+    TeacherBriefing,
+    brief_on_teacher,
+)
 from tppr.network import Teacher
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
@@ -80,7 +90,7 @@ def _noise(count: int, stream: torch.Generator, backbone: Encoder) -> Tensor:
     return upload(torch.randn(count, MFCL_LATENT, generator=stream), backbone.device)
 
 
-class MfclServer(TeacherServer):
+class MfclServer(FinetuneServer):
     settings: MfclSettings
     state_type: type[Record] = MfclState
     briefing_type: type[Record] = MfclBriefing
@@ -91,8 +101,9 @@ class MfclServer(TeacherServer):
     def open_task(self, state: MfclState, task: Task) -> tuple[MfclState, MfclBriefing]:
         if task.known:
             state = replace(state, generator=self._train_generator(state, task))
-        state, briefing = super().open_task(state, task)
-        return state, MfclBriefing(**vars(briefing), generator=state.generator)
+        teacher = brief_on_teacher(self, state, task)
+        briefing = MfclBriefing(**vars(teacher), generator=state.generator)
+        return super().open_task(state, task)[0], briefing
 
     @torch.no_grad()
     def replay(self, state: MfclState, briefing: MfclBriefing) -> Replay | None:
@@ -139,10 +150,14 @@ class MfclServer(TeacherServer):
         )
 
 
-class MfclSite(TeacherSite):
+class MfclSite(FinetuneSite):
     """Real and synthetic images share a pass, BatchNorm included."""
 
     settings: MfclSettings
+
+    @cached_property
+    def teacher(self) -> Teacher:
+        return Teacher(self.network, self.briefing.teacher)
 
     @cached_property
     def generator(self) -> nn.Module:

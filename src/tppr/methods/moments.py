@@ -1,6 +1,6 @@
 """`frozen`'s head on prompts that go on learning, with the old sums carried across their drift.
 
-A task's rounds: one to sum the images under the prompts so far, `rounds` of training, and one to
+A task's phases: one to sum the images under the prompts so far, `rounds` of training, and one to
 sum them again. Drift correction follows the ideas of SDC, LDC and ADC.
 """
 
@@ -17,8 +17,10 @@ from torch import Tensor
 from tppr.adapters.prompts import PROMPTS, DeepPrompts
 from tppr.encoders.kinds import Need
 from tppr.encoders.vit import PromptedViT
-from tppr.federation.averaging import Train, Update
-from tppr.federation.roles import Common, Method, Server, Shard, Task
+from tppr.federation.averaging import TRAIN, Train, Update
+from tppr.federation.phases import IfMissing, Phase, nothing
+from tppr.federation.roles import Answer, Common, Method, Server, one_by_one
+from tppr.federation.task import Shard, Task
 from tppr.federation.training import Batch, TrainingSite, TrainSettings
 from tppr.heads.classifier import Classifier, directions
 from tppr.heads.cosine import cosine_logits, whitening_of
@@ -29,6 +31,8 @@ from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
 from tppr.settings import Section
 from tppr.synthesis import probes
+
+COUNT, RECOUNT = "count", "recount"
 
 # The server's step counts a task's images as if so many more had come before.
 _PRIOR_IMAGES = 200
@@ -140,37 +144,26 @@ class MomentsServer(Server):
     def open_task(self, state: MomentsState, task: Task) -> tuple[MomentsState, MomentsBriefing]:
         return state, MomentsBriefing(state.prompts)
 
-    def rounds(self, task: Task) -> int:
-        return self.settings.rounds + 2 if self.settings.rounds else 1
-
-    def request(self, state: MomentsState, task: Task, round_index: int) -> Record:
-        if round_index == 0:
-            return Record()
-        if round_index <= self.settings.rounds:
-            return TrainInView(state.weights, HeadView.from_tensors(state.view))
-        return Recount(state.weights[PROMPTS])
-
-    def blank_reply(self, state: MomentsState, task: Task, round_index: int) -> Record:
-        width = self.backbone.width
-        sums = Sums.empty(width, task.classes)
-        if round_index == 0:
-            return sums
-        if round_index <= self.settings.rounds:
-            return Update.blank(state.weights)
-        return Recounted(sums, torch.zeros(width if task.known else 0, width).double())
-
-    def absorb(self, state: MomentsState, task: Task, round_index: int, total: Any) -> MomentsState:
-        if isinstance(total, Update):
-            return self._stepped(state, task, round_index, total.applied_to(state.weights))
-        if isinstance(total, Recounted):
-            old = self._carried(state, task, total) if task.known else state.sums
-            return self._between_tasks(state.weights[PROMPTS], old + total.sums)
-        if not self.settings.rounds:
-            return self._between_tasks(state.prompts, state.sums + total)
-        view = self._head_view(state.sums + total)
-        prompts = state.prompts if state.prompts.numel() else self._fresh_prompts()
-        weights = {PROMPTS: prompts, HEAD: view.class_rows[list(task.current)]}
-        return replace(state, before=total, weights=weights, view=view.to_tensors())
+    def phases(self, task: Task) -> list[Phase]:
+        count = Phase(COUNT, Sums, IfMissing.BEGIN_AGAIN, nothing, self._no_sums, self._counted)
+        train = Phase(
+            TRAIN,
+            Update,
+            IfMissing.GO_ON,
+            lambda state, *_: TrainInView(state.weights, HeadView.from_tensors(state.view)),
+            lambda state, *_: Update.blank(state.weights),
+            self._stepped,
+            self.settings.rounds,
+        )
+        recount = Phase(
+            RECOUNT,
+            Recounted,
+            IfMissing.BEGIN_AGAIN,
+            lambda state, *_: Recount(state.weights[PROMPTS]),
+            self._no_recount,
+            self._recounted,
+        )
+        return [count, train, recount] if self.settings.rounds else [count]
 
     def classifier(self, state: MomentsState) -> Classifier:
         return solved_head(state.sums, self.settings.statistics, state.prompts)
@@ -187,20 +180,41 @@ class MomentsServer(Server):
         probing = count and probes.CANDIDATES + count * (2 + 2 * probes.STEPS)
         return images * (2 + 2 * rounds * self.settings.train.epochs) + probing
 
-    def _stepped(
-        self, state: MomentsState, task: Task, round_index: int, mean: Tensors
+    def _no_sums(self, state: MomentsState, task: Task, index: int) -> Sums:
+        return Sums.empty(self.backbone.width, task.classes)
+
+    def _no_recount(self, state: MomentsState, task: Task, index: int) -> Recounted:
+        width = self.backbone.width
+        cross = torch.zeros(width if task.known else 0, width).double()
+        return Recounted(Sums.empty(width, task.classes), cross)
+
+    def _counted(self, state: MomentsState, task: Task, index: int, total: Sums) -> MomentsState:
+        if not self.settings.rounds:
+            return self._between_tasks(state.prompts, state.sums + total)
+        view = self._head_view(state.sums + total)
+        prompts = state.prompts if state.prompts.numel() else self._fresh_prompts()
+        weights = {PROMPTS: prompts, HEAD: view.class_rows[list(task.current)]}
+        return replace(state, before=total, weights=weights, view=view.to_tensors())
+
+    def _recounted(
+        self, state: MomentsState, task: Task, index: int, total: Recounted
     ) -> MomentsState:
+        old = self._carried(state, task, total) if task.known else state.sums
+        return self._between_tasks(state.weights[PROMPTS], old + total.sums)
+
+    def _stepped(self, state: MomentsState, task: Task, index: int, total: Update) -> MomentsState:
         """The sites give the direction and the server the length, as the mean of many small sites'
         steps is far shorter than that of a few large ones.
 
         The length falls over the rounds, and with this task's share of all images so far.
         """
         settings, prompts = self.settings, state.weights[PROMPTS]
+        mean = total.applied_to(state.weights)
         if not settings.moments.server_step:
             return replace(state, weights=mean)
         share = state.before.images / (state.before.images + state.sums.images + _PRIOR_IMAGES)
         length = settings.moments.server_step * math.sqrt(share * prompts.numel())
-        length *= 1 - (1 - _LAST_STEP_SHARE) * (round_index - 1) / settings.rounds
+        length *= 1 - (1 - _LAST_STEP_SHARE) * index / settings.rounds
         if task.index:
             length *= settings.train.later_prompt_scale
             length *= math.sqrt(min(1, len(task.current) / settings.moments.few_classes))
@@ -266,24 +280,26 @@ class MomentsSite(TrainingSite):
         super().__init__(settings, common, task, briefing)
         self._before: dict[int, Tensor] = {}
 
-    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
-        for shard in shards:
-            if shard.site not in self._before:
-                self._before[shard.site] = self._features(shard, self.briefing.prompts)
-        if isinstance(request, TrainInView):
-            self._view = request.view
-            yield from super().respond(round_index, request, shards)
-            return
-        for shard in shards:
-            before, labels = self._before[shard.site], shard.data.labels
-            if not isinstance(request, Recount):
-                yield Sums.of(before, labels, self.task.classes)
-                continue
-            after = self._features(shard, request.prompts)
-            cross = before.cpu().double().T @ after.cpu().double()
-            yield Recounted(
-                Sums.of(after, labels, self.task.classes), cross if self.task.known else cross[:0]
-            )
+    def answers(self) -> dict[str, Answer]:
+        return {
+            COUNT: one_by_one(self._count),
+            TRAIN: self._train,
+            RECOUNT: one_by_one(self._recount),
+        }
+
+    def _count(self, index: int, request: Record, shard: Shard) -> Sums:
+        return Sums.of(self._features_before(shard), shard.data.labels, self.task.classes)
+
+    def _train(self, index: int, request: TrainInView, shards: Sequence[Shard]) -> Iterator[Record]:
+        self._view = request.view
+        # Its random streams and its schedule count the first phase as a round.
+        return self.respond(index + 1, request, shards)
+
+    def _recount(self, index: int, request: Recount, shard: Shard) -> Recounted:
+        after = self._features(shard, request.prompts)
+        cross = self._features_before(shard).cpu().double().T @ after.cpu().double()
+        sums = Sums.of(after, shard.data.labels, self.task.classes)
+        return Recounted(sums, cross if self.task.known else cross[:0])
 
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
         options, view, unit = self.settings.moments, self._view, directions(features)
@@ -297,8 +313,13 @@ class MomentsSite(TrainingSite):
         loss = F.cross_entropy(logits + prior, batch.labels)
         if not self.task.known:
             return loss
-        drift = (unit - self._before[batch.shard.site][batch.rows]).square().sum(1).mean()
+        drift = (unit - self._features_before(batch.shard)[batch.rows]).square().sum(1).mean()
         return loss + options.drift_weight * drift / view.variance
+
+    def _features_before(self, shard: Shard) -> Tensor:
+        if shard.site not in self._before:
+            self._before[shard.site] = self._features(shard, self.briefing.prompts)
+        return self._before[shard.site]
 
     def _features(self, shard: Shard, prompts: Tensor) -> Tensor:
         return directions(self.backbone.features(shard.data.images, prompts))

@@ -1,18 +1,35 @@
 """TARGET (Zhang et al., "Federated Class-Continual Learning via Exemplar-Free Distillation", ICCV
 2023): sites distil the previous model on a pool of images that the server inverts from it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
-from tppr.federation.roles import Method, Task
+from tppr.federation.roles import Method, Replay
+from tppr.federation.task import Shard, Task
 from tppr.federation.training import Batch
 from tppr.heads.trained import HEAD
-from tppr.methods.distilling import InvertingServer, PoolOptions, PoolSite
-from tppr.methods.finetune import AS_PUBLISHED, FinetuneState, NetworkSettings
+from tppr.methods.finetune import (
+    AS_PUBLISHED,
+    FinetuneServer,
+    FinetuneSite,
+    FinetuneState,
+    NetworkSettings,
+)
+from tppr.methods.ingredients.pool import (
+    Pool,
+    PoolBriefing,
+    PoolOptions,
+    no_pool,
+    shown_replay,
+)
+from tppr.methods.ingredients.teacher import brief_on_teacher
 from tppr.records import Record, Tensors
+from tppr.seeding import torch_stream
 from tppr.synthesis.noise_inversion import NoiseInversion, NoiseInversionSettings
 
 
@@ -31,18 +48,31 @@ class TargetSettings(NetworkSettings):
 @dataclass(frozen=True)
 class TargetState(FinetuneState):
     student: Tensors
+    """For the report, until the task's first round."""
 
 
-class TargetServer(InvertingServer):
+class TargetServer(FinetuneServer):
     settings: TargetSettings
     state_type: type[Record] = TargetState
+    briefing_type: type[Record] = PoolBriefing
 
     def initial_state(self) -> TargetState:
         return TargetState(**vars(super().initial_state()), student={})
 
-    def synthesise(self, state: TargetState, stream: torch.Generator) -> tuple[Tensor, Tensors]:
-        inversion = NoiseInversion(self.teacher(state), self.settings.synthesis, stream)
-        return inversion.make_pool()[-self.settings.target.pool :], inversion.taught_student()
+    def open_task(self, state: TargetState, task: Task) -> tuple[TargetState, PoolBriefing]:
+        pool, teacher = no_pool(), brief_on_teacher(self, state, task)
+        if task.known:
+            stream = torch_stream(self.seed, "synthesis", task.index)
+            inversion = NoiseInversion(self.teacher(state), self.settings.synthesis, stream)
+            pool = inversion.make_pool()[-self.settings.target.pool :]
+            state = replace(state, student=inversion.taught_student())
+        return super().open_task(state, task)[0], PoolBriefing(**vars(teacher), pool=pool)
+
+    def absorb(self, state: Any, task: Task, round_index: int, total: Any) -> Any:
+        return super().absorb(replace(state, student={}), task, round_index, total)
+
+    def replay(self, state: Any, briefing: Any) -> Replay | None:
+        return shown_replay(briefing.pool, self.network(state), state.student)
 
     def cost(self, task: Task, images: int) -> float:
         options, synthesis = self.settings.target, self.settings.synthesis
@@ -51,12 +81,15 @@ class TargetServer(InvertingServer):
         return super().cost(task, images) + bool(task.known) * replay
 
 
-class TargetSite(PoolSite):
+class TargetSite(FinetuneSite):
     settings: TargetSettings
 
-    @property
-    def options(self) -> TargetOptions:
-        return self.settings.target
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool(self, self.settings.target)
+
+    def batches(self, shard: Shard, round_index: int) -> Iterator[Batch]:
+        return self.pool.added_to(super().batches(shard, round_index), shard, round_index)
 
     def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
         real, replayed = self.network.embed(features).tensor_split([len(batch.labels)])
@@ -64,7 +97,8 @@ class TargetSite(PoolSite):
         if batch.replayed is None:
             return loss
         old_logits = self.network.logits(replayed, weights[HEAD][: self.task.known])
-        return loss + self.options.weight * self.distillation(old_logits, batch.replayed)
+        distillation = self.pool.distillation(old_logits, batch.replayed)
+        return loss + self.settings.target.weight * distillation
 
 
 _ON_RESNET = AS_PUBLISHED | {

@@ -1,25 +1,25 @@
 """A lesson's sites on other hosts, and the transport that reaches them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from tppr.assembly import Federation
 from tppr.data.names import ClassIndex
 from tppr.deployment.operator.coordinator import Absences, Coordinator
+from tppr.deployment.protocol import messages
 from tppr.deployment.protocol.messages import (
     Calibrate,
     ClassCounts,
     Count,
     DataSummary,
-    Round,
     pack,
     type_name,
 )
-from tppr.federation.averaging import Update
 from tppr.federation.new_images import Split
-from tppr.federation.roles import Task
+from tppr.federation.phases import IfMissing, Round
+from tppr.federation.task import Task
 from tppr.federation.transport import Transport
 from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
@@ -36,9 +36,19 @@ class BeginAgain(Exception):
         self.step, self.absences = step, absences
 
 
+class Naming(Protocol):
+    """How a model names its next task, and the job of teaching it."""
+
+    known: list[str]
+
+    def task(self, class_names: list[str], labels: set[int]) -> Task: ...
+
+    def job(self, task: Task, *images: object) -> str: ...
+
+
 class RemoteSites:
     def __init__(
-        self, lesson: Lesson, coordinator: Coordinator, summaries: dict[str, DataSummary]
+        self, lesson: Naming, coordinator: Coordinator, summaries: dict[str, DataSummary]
     ) -> None:
         self.coordinator, self._summaries = coordinator, summaries
         classes = ClassIndex(lesson.known)
@@ -103,11 +113,9 @@ class RemoteSites:
             step, sites, order, blank, lambda site, own: own.fault(self.sizes[site][split]), spare
         )
 
-    def transport(
-        self, federation: Federation, task: Task, split: Split, blank: Callable[[int], Record]
-    ) -> Transport:
+    def transport(self, federation: Federation, task: Task, split: Split) -> Transport:
         federation.memories.clear()  # of sites that were played in one process, not of these
-        return _RemoteTransport(self, federation, task, split, blank)
+        return _RemoteTransport(self, federation, task, split)
 
     def calibrate(self, classifier: Classifier, sums: CalibrationSums) -> CalibrationSums:
         def order(site: str, masking: Masking | None) -> bytes:
@@ -121,29 +129,27 @@ class RemoteSites:
 
 class _RemoteTransport:
     def __init__(
-        self,
-        sites: RemoteSites,
-        federation: Federation,
-        task: Task,
-        split: Split,
-        blank: Callable[[int], Record],
+        self, sites: RemoteSites, federation: Federation, task: Task, split: Split
     ) -> None:
-        self._sites, self._split, self._blank = sites, split, blank
-        self._rounds = federation.server.rounds(task)
+        self._sites, self._split = sites, split
         self._header: dict[str, Any] = sites.header | {"task": task}
         self._settings = federation.config.as_table()
         self._briefed: set[str] = set()
 
-    def exchange(self, briefing: Record, round_index: int, request: Record) -> Record:
+    def exchange(
+        self, briefing: Record, round: Round, request: Record, blank_reply: Callable[[], Record]
+    ) -> Record:
         asked = set()
 
         def order(site: str, masking: Masking | None) -> bytes:
-            header = Round(
+            header = messages.Round(
                 **self._header,
                 settings=self._settings,
                 masking=masking,
                 split=self._split,
-                index=round_index,
+                phase=round.phase.name,
+                index=round.index,
+                number=round.number,
                 request_type=type_name(type(request)),
             )
             tensors = prefixed("request", request.to_tensors())
@@ -153,16 +159,15 @@ class _RemoteTransport:
             asked.add(site)
             return pack(header, tensors)
 
-        blank, held = self._blank(round_index), self._split == "held_out"
-        step = "Adding the held-out images" if held else f"Round {round_index + 1}/{self._rounds}"
-        # An average is whole over any sites. Statistics must be of the same images each time, and
-        # a site that misses the first round might never give anything for its classes.
-        first = round_index == 0 and not held
-        averaged = isinstance(blank, Update)
+        blank, held_out = blank_reply(), self._split == "held_out"
+        step = "Adding the held-out images" if held_out else str(round)
+        # A site that misses a lesson's opening might never give anything for its classes.
+        opening = round.number == 0 and not held_out
+        may_go_on = round.phase.if_missing_for(blank) is IfMissing.GO_ON
         # Beginning again costs little at first. Later, a site is worth the whole time-out.
-        spare = self._sites.coordinator.spare if first or averaged else 0
+        spare = self._sites.coordinator.spare if opening or may_go_on else 0
         total, absences = self._sites.add_up(step, self._split, order, blank, spare)
-        if absences and (first or not averaged):
+        if absences and (opening or not may_go_on):
             raise BeginAgain(step, absences)
         self._briefed |= asked - absences.keys()
         return total

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tppr.errors import TpprError
 from tppr.federation.new_images import Split
-from tppr.federation.roles import Task
+from tppr.federation.task import Task
 from tppr.heads.sums import counts_fault
 from tppr.methods import all_methods
 from tppr.privacy.masks import Masking
@@ -81,7 +81,11 @@ class Round(InLesson):
     kind: Literal["round"] = "round"
     settings: dict[str, Any]
     split: Split
+    phase: str
     index: int = Field(ge=0)
+    """Within the phase."""
+    number: int = Field(ge=0)
+    """Within the task."""
     request_type: str
     briefing_type: str | None = None
 

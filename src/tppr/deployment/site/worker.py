@@ -4,7 +4,7 @@ import hmac
 import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from tppr.assembly import Federation
 from tppr.config import Config, Setup, resolve, validate
-from tppr.data.images import ImageSet
 from tppr.data.names import ClassIndex
 from tppr.data.sources import open_source
+from tppr.data.streams import ImagesChanged, ImageStream
 from tppr.deployment.protocol import messages
 from tppr.deployment.protocol.messages import (
     MASKED,
@@ -42,7 +42,8 @@ from tppr.deployment.site.store import SiteStore
 from tppr.devices import pick_device
 from tppr.errors import TpprError
 from tppr.federation.new_images import Split, read_new_images, splits
-from tppr.federation.roles import Shard, Site
+from tppr.federation.roles import Site
+from tppr.federation.task import Shard
 from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
 from tppr.privacy.masks import Overflow, mask
@@ -101,19 +102,19 @@ class _Material:
     survey: Survey
     federation: Federation
     summary: DataSummary
-    digests: list[int]
-    shard: Shard | None
+    stream: ImageStream | None
 
 
 class SiteWorker:
     def __init__(self, folder: SiteFolder, options: SiteOptions, score: Scorer) -> None:
         self._score_model = score
         self._folder, self._options, self._key = folder, options, folder.mask_key()
-        self._store = SiteStore(folder.path / "lessons")
+        self._store, self._sources = SiteStore(folder.path / "lessons"), ExitStack()
         self._rest()
 
     def _rest(self) -> None:
         """All of these follow from the store and the images."""
+        self._sources.close()
         self._material: _Material | None = None
         self._splits: tuple[str, dict[Split, Shard]] | None = None
         self._site: tuple[str, Site] | None = None
@@ -145,7 +146,10 @@ class SiteWorker:
         if isinstance(order, Deliver):
             self._keep_model(order, tensors)
             return pack(Reply())
-        record = self._score() if isinstance(order, Score) else self._work(order, tensors, payload)
+        with _reported_as("changed", ImagesChanged):
+            record = (
+                self._score() if isinstance(order, Score) else self._work(order, tensors, payload)
+            )
         reply = record.to_tensors()
         if not all(tensor.isfinite().all() for tensor in reply.values()):
             raise _Problem("non-finite")
@@ -177,32 +181,33 @@ class SiteWorker:
         taught = self._store.taught(survey.jobs).union(tensors["digests"].tolist())
         with _reported_as("images"):
             sources = self._options.sources()
-            new = read_new_images(sources, [], taught, federation.config.general, None)
-        shard = replace(new.shards[0], site=survey.number) if new.shards else None
-        content = [new.class_names, new.digests, shard and shard.data.labels.tolist()]
+            new = read_new_images(
+                sources, [], taught, federation.config.general, self._sources, None
+            )
+        stream = new.sites.get(0)
+        content = [new.class_names, new.digests, stream and stream.labels.tolist()]
         key = hmac.digest(self._key.private_bytes_raw(), b"tppr fingerprint", "sha256")
         fingerprint = hmac.digest(key, json.dumps(content).encode(), "sha256").hex()
         with _reported_as("classes", ValidationError):
             summary = DataSummary(classes=new.class_names, fingerprint=fingerprint)
         logger.info("Bringing %d new images of %d classes.", len(new.digests), len(summary.classes))
-        self._material = _Material(survey, federation, summary, new.digests, shard)
+        self._material = _Material(survey, federation, summary, stream)
         return self._material
 
     def _splits_for(self, order: InLesson) -> dict[Split, Shard]:
         material = self._read_images()
-        if material.shard is None or material.summary.fingerprint not in order.summaries:
+        if material.stream is None or material.summary.fingerprint not in order.summaries:
             raise _Problem("changed")
         if self._splits is None or self._splits[0] != order.job:
-            # A lesson begun again without a site has other labels, and so another hold-out,
-            # which reorders the images in place.
-            if self._splits is not None:
-                self._rest()
-                return self._splits_for(order)
-            self._store.enrol(order.job, material.digests)
-            index, data = ClassIndex(order.task.class_names), material.shard.data
+            # A lesson begun again without a site has other labels, and so another hold-out.
+            stream, federation = material.stream, material.federation
+            self._store.enrol(order.job, stream.digests.tolist())
+            index = ClassIndex(order.task.class_names)
             labels = torch.tensor([index.find(name) for name in material.summary.classes])
-            shard = replace(material.shard, data=ImageSet(data.images, labels[data.labels]))
-            self._splits = order.job, splits(shard, material.federation.config.general)
+            stream = replace(stream, labels=labels[stream.labels])
+            mapped_in = None if federation.method.streams else self._folder.path
+            own = splits(material.survey.number, stream, federation.config.general, mapped_in)
+            self._splits, self._site = (order.job, own), None
         return self._splits[1]
 
     def _work(self, order: Count | Round | Calibrate, tensors: Tensors, payload: bytes) -> Record:
@@ -216,10 +221,8 @@ class SiteWorker:
                 self._store.keep_order(order.split, payload)
             shard = shards[order.split]
             return self._respond(order, tensors, shard) if len(shard.data) else Record()
-        if not len(held):
-            return CalibrationSums.empty()
         classifier = Classifier.from_tensors(tensors).to(federation.backbone.device)
-        return CalibrationSums.empty().plus(federation.logits(classifier, held.images), held.labels)
+        return federation.calibrated(classifier, held, CalibrationSums.empty())
 
     def _respond(self, order: Round, tensors: Tensors, shard: Shard) -> Record:
         material = self._read_images()
@@ -232,13 +235,14 @@ class SiteWorker:
             self._site = order.split, federation.make_site(order.task, briefing)
         request = record_type(order.request_type).from_tensors(under("request", tensors))
         trains = order.split != "held_out"
-        stored = self._store.memory(material.survey.jobs, order.job, order.index) if trains else {}
+        stored = self._store.memory(material.survey.jobs, order.job, order.number) if trains else {}
         memory = {name: tensor.to(backbone.device) for name, tensor in stored.items()}
         shard = Shard(shard.site, shard.data.to(backbone.device), memory)
-        (reply,) = self._site[1].respond(order.index, request.to(backbone.device), [shard])
+        answer = self._site[1].answers()[order.phase]
+        (reply,) = answer(order.index, request.to(backbone.device), [shard])
         if trains and (memory or stored):
-            self._store.remember(order.job, order.index, memory)
-        step = f"Answered round {order.index + 1}" if trains else "Added the held-out part"
+            self._store.remember(order.job, order.number, memory)
+        step = f"Answered round {order.number + 1}" if trains else "Added the held-out part"
         logger.info("%s: %d images.", step, len(shard.data))
         return reply
 

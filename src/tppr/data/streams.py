@@ -1,0 +1,146 @@
+"""Images that stay in their source, and are decoded when they are needed.
+
+Memory then holds a few dozen bytes for each image, and not its pixels.
+"""
+
+import tempfile
+from array import array
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tppr.data.catalogue import Entry, Pixels
+from tppr.data.decoding import enlarge
+from tppr.data.images import Images, ImageSet, Skipped, decode_each, digest_of
+from tppr.errors import TpprError
+from tppr.progress import Meter
+
+_IMAGES_AT_ONCE = 128
+# Spares a lesson of a few hundred photos their second decoding.
+_KEPT_BYTES = 2**26
+
+
+class ImagesChanged(TpprError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"'{name}' was changed or removed during the lesson. The model is as it was; give the "
+            "command again."
+        )
+
+
+@dataclass(frozen=True)
+class ImageStream:
+    """`Images` at `side` pixels. Each must still be what it was at its first reading."""
+
+    entries: Sequence[Entry]
+    side: int
+    rows: Tensor
+    """Among the entries."""
+    labels: Tensor
+    digests: Tensor
+    kept: dict[int, Pixels]
+    """Some decoded pictures, by their digests."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return replace(
+            self, rows=self.rows[rows], labels=self.labels[rows], digests=self.digests[rows]
+        )
+
+    def to(self, device: torch.device) -> Self:
+        """The pixels go there as they are decoded."""
+        return replace(self, labels=self.labels.to(device))
+
+    @property
+    def images(self) -> Tensor:
+        digests, rows = self.digests.tolist(), self.rows.tolist()
+        pairs = zip(rows, digests, strict=True)
+        decoded = decode_each(
+            (self.entries[row] for row, digest in pairs if digest not in self.kept), self.side
+        )
+        store = np.empty((len(self), 3, self.side, self.side), np.uint8)
+        for place, digest in enumerate(digests):
+            if (pixels := self.kept.get(digest)) is None:
+                entry, found = next(decoded)
+                if isinstance(found, Skipped) or digest_of(found) != digest:
+                    raise ImagesChanged(entry.name)
+                pixels = found
+            store[place] = enlarge(pixels, self.side).transpose(2, 0, 1)
+        return torch.from_numpy(store)
+
+
+@dataclass(frozen=True)
+class Scanned:
+    stream: ImageStream
+    skipped: list[Skipped]
+    repeated: list[str]
+
+
+class Scanner:
+    """Reads sources for the first time, to learn which of their images are readable and new."""
+
+    def __init__(self, side: int) -> None:
+        self._side, self._room = side, _KEPT_BYTES
+
+    def scan(self, entries: Sequence[Entry], leave_out: set[int], meter: Meter) -> Scanned:
+        """Images with the digests `leave_out` are dropped, as are repeats among the entries."""
+        found, seen, kept = array("q"), set[int](), {}
+        skipped, repeated = [], []
+        for row, (entry, pixels) in enumerate(decode_each(entries, self._side)):
+            meter.advance(1)
+            if isinstance(pixels, Skipped):
+                skipped.append(pixels)
+            elif (digest := digest_of(pixels)) in leave_out or digest in seen:
+                repeated.append(entry.name)
+            else:
+                seen.add(digest)
+                found.extend((row, entry.label, digest))
+                if (size := max(3 * self._side**2, 2**14)) <= self._room:
+                    kept[digest], self._room = pixels, self._room - size
+        rows, labels, digests = torch.tensor(np.asarray(found, np.int64)).view(-1, 3).unbind(1)
+        stream = ImageStream(entries, self._side, rows, labels.contiguous(), digests, kept)
+        return Scanned(stream, skipped, repeated)
+
+
+def pixels_of(data: Images) -> Iterator[Tensor]:
+    """In order, a few at a time. The next are decoded while the caller works on these."""
+    parts = (
+        data[start : start + _IMAGES_AT_ONCE] for start in range(0, len(data), _IMAGES_AT_ONCE)
+    )
+    with ThreadPoolExecutor(1) as decoder:
+        waiting = None
+        for part in parts:
+            ready, waiting = waiting, decoder.submit(lambda own: own.images, part)
+            if ready:
+                yield ready.result()
+        if waiting:
+            yield waiting.result()
+
+
+def mapped(stream: ImageStream, folder: Path) -> ImageSet:
+    """Decoded into a file in `folder`, for training to read in any order.
+
+    The file has no name, so it goes with the last of its tensors or with the process, however that
+    ends. It is written before it is mapped, so that a full disk is an error and not a signal.
+    """
+    shape = len(stream), 3, stream.side, stream.side
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for pixels in pixels_of(stream):
+                file.write(pixels.numpy().data)
+            file.flush()
+            store = np.memmap(file, np.uint8, "r+", shape=shape)
+    except OSError as error:
+        raise TpprError(
+            f"Cannot keep the lesson's images, {np.prod(shape) / 1e9:.1f} GB, in '{folder}': "
+            f"{error.strerror}."
+        ) from error
+    return ImageSet(torch.from_numpy(store), stream.labels)

@@ -1,5 +1,6 @@
 """The example in examples/fedprox, found as an installed package would be."""
 
+import inspect
 import json
 import tomllib
 from dataclasses import dataclass
@@ -146,3 +147,8 @@ def test_an_outside_method_s_earlier_defaults_hold_for_its_stored_runs(
     finished = tppr.run(out=config.parent, settings=settings | {"train.min_steps": 3})
     config.write_text(config.read_text().replace("min_steps = 3", ""))
     assert tppr.run(out=config.parent, settings=settings) == finished
+
+
+def test_the_guide_shows_the_phase_that_is_tested():
+    guide = (EXAMPLE.parents[1] / "docs" / "adding-a-method.md").read_text()
+    assert all(inspect.getsource(own) in guide for own in (Tally, PhasedServer, PhasedSite))

@@ -35,7 +35,7 @@ def test_a_table_as_saved_reads_as_the_clean_one(tmp_path, form, encoding):
         ("", "needs a header"),
         ("a.png,cat,indoor\n", "needs a header"),
         ("path,label\n", "lists no images"),
-        ("path,label\na.png,cat\nb.png,\n", "line 3 gives no label"),
+        ("path,label\na.png,\nb.png,NA\n", "gives no image a label"),
         ("path,label\na, b.png,cat\n", "line 2 has more cells"),
         ('path,label\na.png,"cat\nb.png,dog\n', "quotation marks"),
         (FORMS["clean"], "not UTF-8"),

@@ -97,6 +97,12 @@ def test_a_lone_folder_of_folders_is_not_guessed_at_where_one_class_would_do(tmp
         classes(write_classes(tmp_path / "d", {"cat/2024": 2, "cat/2025": 2}))
 
 
+def test_an_experiment_leaves_out_a_class_that_only_the_test_split_has(tmp_path, caplog):
+    write_classes(tmp_path, {"train/red": 2, "test/blue": 1, "test/red": 1})
+    assert counts(load(tmp_path)) == [{"red": 2}, {"red": 1}]
+    assert "Only the test split has these classes, so they are not taught: blue" in caplog.text
+
+
 def test_train_can_be_a_class(tmp_path):
     assert load(write_classes(tmp_path, {"train": 2, "bus": 2})).class_names == ["bus", "train"]
 
@@ -214,8 +220,8 @@ def test_digits():
         ({}, "holds no images"),
         ({"a.png": RED}, "no class folders"),
         ({"red/a.png": RED, "blue/a.png": b"?"}, "No training image for the classes blue"),
-        ({"train/red/a.png": RED, "test/blue/a.png": BLUE}, "test classes without training"),
-        ({"train.parquet": b"?"}, "Unpack it"),
+        ({"val/red/a.png": RED, "test/blue/a.png": BLUE}, "no training images"),
+        ({"cifar-100-python/meta": b"?"}, "pickles"),
     ],
 )
 def test_unusable_sources_are_explained(tmp_path, files, message):

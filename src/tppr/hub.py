@@ -38,7 +38,7 @@ def revision_of(name: str) -> str | None:
     if not is_repository_name(name):
         return None
     folder = _cached(name, ["config.json"])
-    return folder and folder.name
+    return folder.name if folder else None
 
 
 def locate(name: str, patterns: list[str], kind: Kind = "model") -> Path:

@@ -34,7 +34,7 @@ def to_cell(text: str) -> str:
 
 
 def from_cell(cell: str) -> str:
-    return cell[1:] if to_cell(cell[1:]) == cell else cell
+    return cell[1:] if cell.startswith("'") and to_cell(cell[1:]) == cell else cell
 
 
 def printable(text: str) -> str:

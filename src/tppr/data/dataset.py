@@ -2,14 +2,15 @@
 
 import hashlib
 import json
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal
 
+import numpy as np
 from pydantic import Field
 from torch import Tensor
 
-from tppr.data.catalogue import Catalogue, Entry
+from tppr.data.catalogue import Catalogue, Entries
 from tppr.data.images import ImageSet, Skipped, load_images, warn_of_skipped
 from tppr.data.names import tidy
 from tppr.errors import TpprError, name_some
@@ -51,6 +52,7 @@ class Dataset:
 
 def select(catalogue: Catalogue, settings: DataSettings, seed: int) -> Catalogue:
     """Apply the splits and limits. Entries keep the source's order."""
+    catalogue = _with_training_images(catalogue, settings.data)
     available = len(catalogue.class_names)
     classes = settings.classes or available
     if classes > available:
@@ -60,10 +62,11 @@ def select(catalogue: Catalogue, settings: DataSettings, seed: int) -> Catalogue
         train, test = _hold_out(train, settings.held_out, seed, "test")
     if settings.evaluate_on == "validation":
         train, test = _hold_out(train, settings.held_out, seed, "validation")
-    return Catalogue(
-        [tidy(name) for name in catalogue.class_names[:classes]],
-        _first(train, classes, settings.train_per_class),
-        _first(test, classes, settings.test_per_class),
+    return replace(
+        catalogue,
+        class_names=[tidy(name) for name in catalogue.class_names[:classes]],
+        train=_first(train, classes, settings.train_per_class),
+        test=_first(test, classes, settings.test_per_class),
     )
 
 
@@ -79,28 +82,30 @@ def load_dataset(catalogue: Catalogue, side: int, listener: Listener | None = No
     return Dataset(catalogue.class_names, train.data, test.data, train.digests, skipped)
 
 
-def _hold_out(
-    entries: list[Entry], share: float, seed: int, purpose: str
-) -> tuple[list[Entry], list[Entry]]:
+def _with_training_images(catalogue: Catalogue, source: str) -> Catalogue:
+    """A class that nothing teaches can be part of no task."""
+    if not catalogue.train:
+        raise TpprError(f"'{source}' has no training images.")
+    taught = np.isin(np.arange(len(catalogue.class_names)), catalogue.train.labels)
+    labels = np.where(taught, taught.cumsum() - 1, -1)
+    return replace(
+        catalogue,
+        class_names=list(compress(catalogue.class_names, taught)),
+        train=catalogue.train.relabelled(labels),
+        test=catalogue.test.relabelled(labels),
+    )
+
+
+def _hold_out(entries: Entries, share: float, seed: int, purpose: str) -> tuple[Entries, Entries]:
     """Each class keeps at least one image, and gives at least one if it has two."""
-    rows_by_label = defaultdict(list)
-    for row, entry in enumerate(entries):
-        rows_by_label[entry.label].append(row)
-    held: set[int] = set()
-    for label, rows in rows_by_label.items():
+    held = np.zeros(len(entries), bool)
+    for label in np.unique(entries.labels).tolist():
+        rows = np.flatnonzero(entries.labels == label)
         count = min(max(1, round(share * len(rows))), len(rows) - 1)
-        held.update(
-            numpy_stream(seed, "hold out", purpose, label).permutation(rows)[:count].tolist()
-        )
-    kept = [entry for row, entry in enumerate(entries) if row not in held]
-    return kept, [entries[row] for row in sorted(held)]
+        held[numpy_stream(seed, "hold out", purpose, label).permutation(rows)[:count]] = True
+    return entries[~held], entries[held]
 
 
-def _first(entries: list[Entry], classes: int, per_class: int | None) -> list[Entry]:
-    seen: Counter[int] = Counter()
-    kept = []
-    for entry in entries:
-        seen[entry.label] += 1
-        if entry.label < classes and (per_class is None or seen[entry.label] <= per_class):
-            kept.append(entry)
-    return kept
+def _first(entries: Entries, classes: int, per_class: int | None) -> Entries:
+    rows = [np.flatnonzero(entries.labels == label)[:per_class] for label in range(classes)]
+    return entries[np.sort(np.concatenate(rows))]

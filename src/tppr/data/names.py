@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tppr.text import storable
 
@@ -21,29 +21,46 @@ def tidy(spelling: str) -> str:
     return " ".join(unicodedata.normalize("NFC", storable(_INVISIBLE.sub("", spelling))).split())
 
 
+def whole_number(text: str) -> str:
+    """`1.0` and `1,0` as `1`: a column of whole numbers gets decimals once it has a gap."""
+    found = re.fullmatch(r"(-?(?:0|[1-9][0-9]*))(?:\.0+|,00?)", text)
+    return found[1] if found else text
+
+
 class ClassIndex:
     """Numbers classes in order of arrival, and keeps each under its first spelling."""
 
-    def __init__(self, names: Iterable[str] = ()) -> None:
+    def __init__(
+        self, names: Iterable[str] = (), warn: Callable[[str], None] = logger.warning
+    ) -> None:
         self.names: list[str] = []
         self.spellings: list[str] = []
         """As first met, so that a later merge can show them."""
+        self._warn = warn
         self._by_key: dict[str, int] = {}
+        self._by_number: dict[str, int] = {}
         self._by_spelling: dict[str, int] = {}
         for name in names:
-            self.add(name)
+            # A stored model may have both 1 and 1.0, and its labels must not shift.
+            self._enter(name, self._by_key.get(name_key(name)))
 
     def add(self, spelling: str) -> int:
         """Return the label of this spelling, saying so if it joins a class spelt otherwise."""
         if spelling not in self._by_spelling:
-            label = self._by_key.setdefault(name_key(spelling), len(self.names))
-            if label == len(self.names):
-                self.names.append(tidy(spelling))
-                self.spellings.append(spelling)
-            else:
-                logger.warning("Merged %r into the class %r.", spelling, self.names[label])
-            self._by_spelling[spelling] = label
+            self._enter(spelling, self.find(spelling))
         return self._by_spelling[spelling]
 
     def find(self, spelling: str) -> int | None:
-        return self._by_key.get(name_key(spelling))
+        key = name_key(spelling)
+        return self._by_key.get(key, self._by_number.get(whole_number(key)))
+
+    def _enter(self, spelling: str, label: int | None) -> None:
+        if label is None:
+            key = name_key(spelling)
+            label = self._by_key[key] = len(self.names)
+            self._by_number.setdefault(whole_number(key), label)
+            self.names.append(tidy(spelling))
+            self.spellings.append(spelling)
+        elif spelling not in self._by_spelling:
+            self._warn(f"Merged {spelling!r} into the class {self.names[label]!r}.")
+        self._by_spelling[spelling] = label

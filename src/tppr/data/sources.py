@@ -1,44 +1,81 @@
 """Recognise what kind of source a name stands for, and list it."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from tppr import hub
-from tppr.data.catalogue import Catalogue, Entry
-from tppr.data.formats import cifar_binary, digits, label_table, tiny_imagenet
-from tppr.data.formats.class_folders import may_be_image, read_class_folders
-from tppr.data.formats.parquet import read_parquet
-from tppr.data.trees import is_tar, open_tree, read_file
-from tppr.errors import TpprError
+from tppr.data.archives import is_archive, open_archive
+from tppr.data.catalogue import Catalogue, Entries, Entry
+from tppr.data.formats import (
+    cifar_binary,
+    class_folders,
+    digits,
+    label_tables,
+    parquet,
+    tiny_imagenet,
+)
+from tppr.data.formats.source import Source
+from tppr.data.read_options import Read, read_options
+from tppr.data.tables import files as table_files
+from tppr.data.trees import DiskTree, Files, Tree, read_file
+from tppr.errors import TpprError, name_some
+from tppr.progress import Listener
+
+logger = logging.getLogger(__name__)
+
+# The first that applies reads the source. Class folders are the last resort.
+_READERS: tuple[Callable[[Source], Catalogue | None], ...] = (
+    cifar_binary.read,
+    tiny_imagenet.read,
+    parquet.read,
+    label_tables.read,
+)
 
 
 @contextmanager
-def open_source(name: str, maybe_one_class: bool = False) -> Iterator[Catalogue]:
-    """List a folder, an archive, a CSV, a hub data set or "digits".
+def open_source(
+    name: str,
+    maybe_one_class: bool = False,
+    read: Read = None,
+    *,
+    listener: Listener | None = None,
+    quiet: bool = False,
+) -> Iterator[Catalogue]:
+    """List a folder, an archive, a table, a hub data set or "digits".
 
-    Its entries can be read until the block ends.
+    Its entries can be read until the block ends. Its notes are logged, unless `quiet`.
     """
     with ExitStack() as resources:
-        yield _list(name, resources, maybe_one_class)
+        catalogue = _list(name, resources, maybe_one_class, read, listener)
+        _note_untaught_classes(catalogue)
+        for line in [] if quiet else catalogue.notes.lines():
+            logger.warning("%s", line)
+        yield catalogue
 
 
-def list_unlabelled(name: str, resources: ExitStack) -> list[Entry]:
-    """The image file `name`, or all images in that folder or zip, whatever their layout."""
+def list_unlabelled(name: str, resources: ExitStack) -> Sequence[Entry]:
+    """The image file `name`, or all images in that folder or archive, whatever their layout."""
     path = Path(name)
     if not path.exists():
         raise TpprError(f"'{name}' does not exist.")
-    if not path.is_dir() and path.suffix.lower() != ".zip":
+    if not path.is_dir() and not is_archive(path):
         return [Entry(name, -1, partial(read_file, path))]
-    files = open_tree(path, resources).files.items()
-    entries = [Entry(str(path / file), -1, read) for file, read in files if may_be_image(file)]
-    if not entries:
+    tree = DiskTree(path) if path.is_dir() else open_archive(path, resources)
+    if not tree.images:
         raise TpprError(f"'{name}' holds no images.")
-    return entries
+    count = len(tree.images)
+    return Entries(Files(tree, tree.images), np.arange(count), np.full(count, -1))
 
 
-def _list(name: str, resources: ExitStack, maybe_one_class: bool) -> Catalogue:
+def _list(
+    name: str, resources: ExitStack, maybe_one_class: bool, read: Read, listener: Listener | None
+) -> Catalogue:
+    options = read_options(read)
     if name == digits.NAME or (name.lower() == digits.NAME and not Path(name).exists()):
         return digits.read_digits()
     path = Path(name)
@@ -46,26 +83,24 @@ def _list(name: str, resources: ExitStack, maybe_one_class: bool) -> Catalogue:
         path = hub.locate(name, ["*.parquet"], "dataset")
     if not path.exists():
         raise TpprError(f"The data source '{name}' does not exist.")
-    if path.suffix.lower() == ".parquet" and path.is_file():
-        return read_parquet(path.parent, [path])
-    if path.suffix.lower() in label_table.SUFFIXES and path.is_file():
-        return label_table.read_label_table(path)
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise TpprError(f"'{name}' is a workbook. Save its sheet as CSV and give that file.")
+    tree: Tree
+    table = None
+    if path.is_dir():
+        tree = DiskTree(path)
+    elif path.name.lower().endswith(table_files.SUFFIXES):
+        tree, table = DiskTree(path.parent, lenient=True), path.name
+    else:
+        tree = open_archive(path, resources, options.encoding, listener)
+    source = Source(tree, table, options, maybe_one_class)
+    for reader in _READERS:
+        if (catalogue := reader(source)) is not None:
+            return catalogue
+    return class_folders.read(source)
 
-    tree = open_tree(path, resources)
-    if marker := tree.find(cifar_binary.MARKER):
-        return cifar_binary.read_cifar_binary(tree, marker.parent)
-    if is_tar(path):
-        # A compressed tar has no index, so picking images from it would unpack it over and over.
-        raise TpprError(
-            f"'{name}' is a tar archive, but not cifar-100-binary. Unpack it and give the folder. "
-            "CIFAR's Python version holds pickles, which are never loaded."
+
+def _note_untaught_classes(catalogue: Catalogue) -> None:
+    taught = catalogue.counts(catalogue.train)
+    if taught and (untaught := [n for n in catalogue.counts(catalogue.test) if n not in taught]):
+        catalogue.notes.warn(
+            f"Only the test split has these classes, so they are not taught: {name_some(untaught)}"
         )
-    if marker := tree.find(tiny_imagenet.MARKER):
-        return tiny_imagenet.read_tiny_imagenet(tree, marker.parent)
-    if tables := [path / file for file in tree.files if file.suffix.lower() == ".parquet"]:
-        if not path.is_dir():
-            raise TpprError(f"'{name}' holds parquet files. Unpack it and give the folder.")
-        return read_parquet(path, tables)
-    return read_class_folders(tree, maybe_one_class)

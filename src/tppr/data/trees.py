@@ -1,131 +1,155 @@
-"""A folder, a zip and a tar archive behind one interface. Archives are read in place."""
+"""The files of a source, behind one interface for folders and archives."""
 
 import os
-import tarfile
-import zipfile
-import zlib
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path, PurePosixPath
+from functools import cached_property
+from pathlib import Path
+from typing import IO
 
-from tppr.errors import TpprError, first_line
+from tppr.errors import TpprError
 
 MAX_FILE_BYTES = 2**30
 MAX_ARCHIVE_BYTES = 2**39
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r"}
-_ARCHIVE_FAULTS = (
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    zlib.error,
-    EOFError,
-    OSError,
-    RuntimeError,  # zipfile: a password, or a compression that it lacks
+# Files that commonly lie beside photos. Any other file is tried as an image, whatever its suffix.
+_NOT_IMAGES = re.compile(
+    r"\.(aae|avi|cache|csv|docx?|html?|ini|ipynb|jsonl?|labels|li?st|log|mat|md|mov|mp4|names|ndjson|ods|parquet"
+    r"|pdf|py|rtf|toml|tsv|txt|xls[xm]?|xml|xmp|ya?ml|zip)$|(^|/)(readme|licen[cs]e|dicomdir)$",
+    re.IGNORECASE,
 )
 
 
-@dataclass(frozen=True)
-class Tree:
-    path: Path
-    files: dict[PurePosixPath, Callable[[], bytes]]
-    """Each file's reader by its relative path, sorted, without system litter."""
+class Tree(ABC):
+    """Files go by their path inside the tree, with forward slashes."""
 
-    def find(self, name: str) -> PurePosixPath | None:
-        """The first file of this name, at any depth."""
-        return next((file for file in self.files if file.name == name), None)
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
-    def read(self, file: PurePosixPath) -> bytes:
-        if file not in self.files:
+    @property
+    @abstractmethod
+    def files(self) -> list[str]:
+        """In the order of `path_order`, without system litter."""
+
+    @abstractmethod
+    def has(self, file: str) -> bool: ...
+
+    @abstractmethod
+    def size(self, file: str) -> int: ...
+
+    @abstractmethod
+    def open(self, file: str) -> IO[bytes]: ...
+
+    @abstractmethod
+    def read(self, file: str) -> bytes:
+        """Raises `OSError` for a file that is missing."""
+
+    @cached_property
+    def images(self) -> list[str]:
+        return [file for file in self.files if not _NOT_IMAGES.search(file)]
+
+    def name(self, file: str) -> str:
+        """For messages."""
+        return str(self.path / file)
+
+    def beside(self, folder: str, wanted: Callable[[str], bool]) -> list[str]:
+        """The wanted files directly in the folder with this prefix."""
+        inside = (file for file in self.files if file.startswith(folder) and wanted(file))
+        return [file for file in inside if file.find("/", len(folder)) < 0]
+
+    def folder_of(self, name: str) -> str | None:
+        """The folder of the first file of this name at any depth, as a prefix for its files."""
+        found = (file for file in self.files if file == name or file.endswith(f"/{name}"))
+        return next((file.removesuffix(name) for file in found), None)
+
+    def require(self, file: str) -> bytes:
+        if not self.has(file):
             raise TpprError(f"'{self.path}' lacks {file}.")
-        return self.files[file]()
+        return self.read(file)
 
 
-_Listing = Iterator[tuple[str, Callable[[], bytes]]]
+@dataclass(frozen=True)
+class Files:
+    """A store of some of a tree's files."""
+
+    tree: Tree
+    files: list[str]
+
+    def name(self, key: int) -> str:
+        return self.tree.name(self.files[key])
+
+    def read(self, key: int) -> bytes:
+        return self.tree.read(self.files[key])
 
 
-def open_tree(path: Path, resources: ExitStack) -> Tree:
-    """List `path`. An archive stays open until `resources` closes."""
-    try:
-        if path.is_dir():
-            listing = _list_folder(path)
-        elif is_tar(path):
-            listing = _list_tar(path, resources.enter_context(tarfile.open(path)))  # noqa: SIM115
-        else:
-            archive = zipfile.ZipFile(path, metadata_encoding="utf-8")
-            listing = _list_zip(path, resources.enter_context(archive))
-        files = {PurePosixPath(name): read for name, read in listing}
-    except UnicodeDecodeError as error:
-        raise TpprError(
-            f"The file names in '{path}' are not UTF-8. Unpack it and give the folder."
-        ) from error
-    except _ARCHIVE_FAULTS as error:
-        kind = "folder" if path.is_dir() else "archive (a zip or a tar file)"
-        raise TpprError(f"'{path}' is not a readable {kind}: {first_line(error)}") from error
-    kept = sorted(file for file in files if not any(map(_is_litter, file.parts)))
-    return Tree(path, {file: files[file] for file in kept})
+class DiskTree(Tree):
+    """Listed only when asked: the folder of a table may hold far more than its images."""
+
+    def __init__(self, path: Path, lenient: bool = False) -> None:
+        super().__init__(path)
+        self._lenient = lenient
+        """Whether a folder that cannot be listed is passed over."""
+
+    @cached_property
+    def files(self) -> list[str]:
+        return list(self._walk(str(self.path), "", ()))
+
+    def has(self, file: str) -> bool:
+        return os.path.isfile(os.path.join(self.path, file))  # noqa: PTH113, PTH118 (for speed)
+
+    def size(self, file: str) -> int:
+        return (self.path / file).stat().st_size
+
+    def open(self, file: str) -> IO[bytes]:
+        return (self.path / file).open("rb")
+
+    def read(self, file: str) -> bytes:
+        return read_file(self.path / file)
+
+    def beside(self, folder: str, wanted: Callable[[str], bool]) -> list[str]:
+        with os.scandir(self.path / folder) as children:
+            names = (child.name for child in children if wanted(child.name) and child.is_file())
+            return sorted(folder + name for name in names if not is_litter(name))
+
+    def _walk(self, folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+        real = os.path.realpath(folder)
+        if real in above:  # a link back to a folder above it
+            return
+        names, folders = [], {}
+        try:
+            with os.scandir(folder) as children:
+                for child in (child for child in children if not is_litter(child.name)):
+                    if child.is_dir():
+                        folders[prefix + child.name] = child.path
+                    if child.is_dir() or child.is_file() or child.is_symlink():
+                        names.append(prefix + child.name)
+        except OSError as error:
+            if not self._lenient:
+                raise TpprError(f"'{folder}' is not a readable folder: {error.strerror}") from error
+        names.sort()
+        for name in names:
+            if name in folders:
+                yield from self._walk(folders[name], f"{name}/", (*above, real))
+            else:
+                yield name
 
 
-def is_tar(path: Path) -> bool:
-    return path.is_file() and not zipfile.is_zipfile(path) and tarfile.is_tarfile(path)
+def path_order(file: str) -> str:
+    """Sorts folder by folder, so that the files of a folder stand together."""
+    return file.replace("/", "\0")
 
 
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name.casefold() in _LITTER
-
-
-def _list_folder(root: Path, inner: str = "", above: tuple[Path, ...] = ()) -> _Listing:
-    folder = root / inner
-    if folder.resolve() in above:  # a link back to a folder above it
-        return
-    with os.scandir(folder) as children:
-        for child in children:
-            if child.is_dir():
-                if not _is_litter(child.name):
-                    yield from _list_folder(
-                        root, f"{inner}{child.name}/", (*above, folder.resolve())
-                    )
-            elif child.is_file() or child.is_symlink():
-                yield inner + child.name, partial(read_file, Path(child.path))
+def is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.casefold() in _LITTER
 
 
 def read_file(path: Path) -> bytes:
-    _check_size(str(path), path.stat().st_size)
+    check_size(str(path), path.stat().st_size)
     return path.read_bytes()
 
 
-def _list_zip(path: Path, archive: zipfile.ZipFile) -> _Listing:
-    _check_size(str(path), sum(member.file_size for member in archive.filelist), MAX_ARCHIVE_BYTES)
-    for member in archive.filelist:
-        name = member.filename.replace("\\", "/").lstrip("/")
-        if member.flag_bits & 1:
-            raise TpprError(f"'{path}' is protected by a password. Unpack it and give the folder.")
-        if name and not name.endswith("/"):
-            read = partial(archive.read, member)
-            yield name, partial(_read_member, f"{path}/{name}", member.file_size, read)
-
-
-def _list_tar(path: Path, archive: tarfile.TarFile) -> _Listing:
-    def read(member: tarfile.TarInfo) -> bytes:
-        stream = archive.extractfile(member)
-        assert stream is not None
-        return stream.read()
-
-    for member in archive:
-        name = f"{path}/{member.name}"
-        _check_size(name, member.size)  # at once: listing on would unpack it
-        if member.isfile():
-            yield member.name, partial(_read_member, name, member.size, partial(read, member))
-
-
-def _read_member(name: str, size: int, read: Callable[[], bytes]) -> bytes:
-    _check_size(name, size)
-    try:
-        return read()
-    except _ARCHIVE_FAULTS as error:
-        raise TpprError(f"The archive is damaged at '{name}': {first_line(error)}") from error
-
-
-def _check_size(name: str, size: int, limit: int = MAX_FILE_BYTES) -> None:
+def check_size(name: str, size: int, limit: int = MAX_FILE_BYTES) -> None:
     if size > limit:
         raise TpprError(f"'{name}' holds {size / 2**30:.1f} GiB; the limit is {limit >> 30} GiB.")

@@ -1,1 +1,1 @@
-"""One reader per kind of source. Each returns a `Catalogue`."""
+"""One module for each layout. Its `read` lists a `Source`, or returns None if it does not apply."""

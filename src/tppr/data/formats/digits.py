@@ -1,10 +1,8 @@
 """The 1,797 handwritten 8×8 digits that scikit-learn embeds (Alpaydin and Kaynak, UCI, 1998)."""
 
-from functools import partial
-
 import numpy as np
 
-from tppr.data.catalogue import Catalogue, Entry
+from tppr.data.catalogue import Catalogue, Entries, RawImages
 
 NAME = "digits"
 
@@ -14,9 +12,7 @@ def read_digits() -> Catalogue:
 
     digits = load_digits()
     grey = np.round(digits.images * 255 / 16).astype(np.uint8)
-    images = np.repeat(grey[..., None], 3, axis=-1)
-    entries = [
-        Entry(f"digit {row}", label, partial(images.__getitem__, row))
-        for row, label in enumerate(digits.target.tolist())
-    ]
-    return Catalogue([str(digit) for digit in range(10)], entries, [])
+    store = RawImages("digit", np.repeat(grey[..., None], 3, axis=-1))
+    entries = Entries(store, np.arange(len(grey)), digits.target)
+    names = [str(digit) for digit in range(10)]
+    return Catalogue(names, entries, entries[:0], "scikit-learn's digits")

@@ -1,41 +1,48 @@
 """The original Tiny-ImageNet layout. Its labelled `val/` split serves as the test set."""
 
-from pathlib import PurePosixPath
+from array import array
 
-from tppr.data.catalogue import Catalogue, Entry
-from tppr.data.formats.class_folders import may_be_image
-from tppr.data.trees import Tree
+from tppr.data.catalogue import Catalogue, Entries
+from tppr.data.formats.source import Source
+from tppr.data.trees import Files, Tree
 from tppr.errors import TpprError
 
-MARKER = "wnids.txt"
+_WNIDS = "wnids.txt"
 
 
-def read_tiny_imagenet(tree: Tree, root: PurePosixPath) -> Catalogue:
+def read(source: Source) -> Catalogue | None:
     """Labels follow the order of wnids.txt."""
-    wnids = [row[0] for row in _table(tree, root / MARKER, columns=1)]
+    tree = source.tree
+    if source.table or (root := tree.folder_of(_WNIDS)) is None:
+        return None
+    wnids = [row[0] for row in _table(tree, root + _WNIDS, columns=1)]
     labels = {wnid: label for label, wnid in enumerate(wnids)}
-    words = {row[0]: row[1].split(",")[0] for row in _table(tree, root / "words.txt", columns=2)}
+    words = {row[0]: row[1].split(",")[0] for row in _table(tree, f"{root}words.txt", columns=2)}
     names = [words.get(wnid, wnid) for wnid in wnids]
-    annotations = {row[0]: row[1] for row in _table(tree, root / "val/val_annotations.txt", 2)}
+    annotations = {row[0]: row[1] for row in _table(tree, f"{root}val/val_annotations.txt", 2)}
 
-    splits: dict[str, list[Entry]] = {"train": [], "val": []}
-    for file, read in tree.files.items():
-        parts = file.parts[len(root.parts) :]
-        if len(parts) > 2 and parts[0] in splits and may_be_image(file):
-            wnid = parts[1] if parts[0] == "train" else annotations.get(file.name)
-            if wnid in labels:
-                splits[parts[0]].append(Entry(f"{tree.path}/{file}", labels[wnid], read))
+    def entries(split: str) -> Entries:
+        keys, found = array("q"), array("q")
+        for key, file in enumerate(tree.images):
+            parts = file.removeprefix(root).split("/")
+            if len(parts) > 2 and parts[0] == split:
+                wnid = parts[1] if split == "train" else annotations.get(parts[-1], "")
+                if wnid in labels:
+                    keys.append(key)
+                    found.append(labels[wnid])
+        return Entries(Files(tree, tree.images), keys, found)
+
     # WordNet has distinct classes of one name, such as the bird and the machine called "crane".
     unique = [
         name if names.count(name) == 1 else f"{name} ({wnid})"
         for name, wnid in zip(names, wnids, strict=True)
     ]
-    return Catalogue(unique, splits["train"], splits["val"])
+    return Catalogue(unique, entries("train"), entries("val"), "Tiny-ImageNet", "val")
 
 
-def _table(tree: Tree, file: PurePosixPath, columns: int) -> list[list[str]]:
-    lines = tree.read(file).decode("utf-8-sig", errors="replace").splitlines()
+def _table(tree: Tree, file: str, columns: int) -> list[list[str]]:
+    lines = tree.require(file).decode("utf-8-sig", errors="replace").splitlines()
     rows = [line.strip().split("\t") for line in lines if line.strip()]
     if any(len(row) < columns for row in rows):
-        raise TpprError(f"'{tree.path}/{file}' needs {columns} tab-separated columns in each line.")
+        raise TpprError(f"'{tree.name(file)}' needs {columns} tab-separated columns in each line.")
     return rows

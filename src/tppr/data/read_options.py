@@ -1,0 +1,66 @@
+"""The user's word on a source whose layout could be read in more than one way."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, ValidationError, field_validator
+
+from tppr.errors import TpprError
+from tppr.settings import Section
+
+NONE = "none"
+
+
+class ReadOptions(Section):
+    """The keys of `--read KEY=VALUE`. A layout ignores those that do not concern it."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    class_level: int | None = Field(default=None, ge=1)
+    """The level of folders that names the classes; 1 is directly inside the source."""
+    table: str | None = None
+    """The file or sheet that holds the labels, or "none" to go by the folders."""
+    image_column: str | None = None
+    """By name, or by number from 1."""
+    label_column: str | None = None
+    """Or several, with commas between, where each class has a column."""
+    split_column: str | None = None
+    """Or "none" to ignore it."""
+    test_split: str | None = None
+    """The split or fold to hold out."""
+    image_folder: str | None = None
+    """Where the table's images are, from the table's folder."""
+    several_labels: Literal["skip", "join"] | None = None
+    """Leave out an image with several labels, or make each combination a class."""
+    first_label: int | None = Field(default=None, ge=0, le=1)
+    """The number of the first line in a file of class names."""
+    encoding: str | None = None
+    """Of a table's text and of the names in an archive, where it is not UTF-8."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("should be the name of an encoding, such as cp1252") from None
+        return encoding
+
+
+Read = ReadOptions | Mapping[str, Any] | None
+
+
+def read_options(given: Read) -> ReadOptions:
+    if isinstance(given, ReadOptions):
+        return given
+    values = {key.replace("-", "_"): value for key, value in (given or {}).items()}
+    if unknown := [key for key in values if key not in ReadOptions.model_fields]:
+        raise TpprError(
+            f"--read has no key '{unknown[0]}'. It takes {', '.join(ReadOptions.model_fields)}."
+        )
+    try:
+        return ReadOptions(**values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        raise TpprError(f"--read {fault['loc'][0]} {reason}; got {fault['input']!r}.") from error

@@ -1,0 +1,1 @@
+"""Tables that give images their labels, from the file's bytes to labelled rows."""

@@ -1,0 +1,96 @@
+"""What people call the columns, and where the header is among a sheet's first rows."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from tppr.data.names import name_key
+from tppr.data.tables.table import NoImageTable, Row, Table, first_rows, has_image_suffix
+from tppr.errors import TpprError
+
+# Each in order of preference, as `header_key` spells them.
+IMAGE = (
+    *("path", "filepath", "imagepath", "file", "filename", "image", "photo", "filepaths"),
+    *("imgpath", "imagename", "imagefile", "imagefilename", "filenames", "images", "img"),
+    *("picture", "imageurl", "url"),
+)
+IMAGE_ID = ("imageid", "imgid", "photoid", "fileid", "id", "idcode", "uid", "name")
+LABEL = ("label", "class", "classname", "category", "finelabel", "labels", "labelname")
+OTHER_LABEL = ("target", "choice", "diagnosis", "classes", "classid", "labelid", "tags", "tag")
+SPLIT = ("split", "splits", "datasplit", "subset", "partition", "traintest")
+FOLD = ("fold", "kfold", "folds", "cvfold", "foldid")
+# A row's number, and what Label Studio adds to an export.
+BOOKKEEPING = (
+    *("", "index", "unnamed0", "indexlevel0", "id", "annotationid", "annotator", "createdat"),
+    *("updatedat", "leadtime", "agreement"),
+)
+ROWS_ABOVE = 50
+
+
+def header_key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name_key(name))
+
+
+def is_usual_header(cells: list[str]) -> bool:
+    keys = set(map(header_key, cells))
+    return not keys.isdisjoint(IMAGE + IMAGE_ID) and not keys.isdisjoint(LABEL + OTHER_LABEL)
+
+
+def frame(
+    file: str,
+    name: str,
+    grid: Callable[[], Iterator[Row]],
+    is_image: Callable[[str], bool],
+    sheet: str | None = None,
+    separator: str | None = None,
+) -> Table:
+    """The table in a grid of cells, below any title. With `separator`, no row may be wider."""
+    top = first_rows(grid(), ROWS_ABOVE)
+    header, start = _find_header(name, top, is_image)
+    first_data = next((cells for number, cells in top if number >= start), [])
+    width = max(len(header), 0 if any(header) and separator else len(first_data))
+    header = [*header, *[""] * (width - len(header))]
+    keys = [header_key(cell) for cell in header]
+
+    def rows() -> Iterator[Row]:
+        for number, cells in grid():
+            if number < start:
+                continue
+            if separator and any(cells[width:]):
+                raise TpprError(
+                    f"'{name}' line {number} has more cells than the table has columns. "
+                    f"Put quotation marks around a name that contains {separator!r}."
+                )
+            cells = [*cells[:width], *[""] * (width - len(cells))]
+            if not (any(keys) and _repeats(cells, header)):  # as joined files do
+                yield number, cells
+
+    return Table(file, name, header, rows, sheet)
+
+
+def _repeats(cells: list[str], header: list[str]) -> bool:
+    return all(one.casefold() == other.casefold() for one, other in zip(cells, header, strict=True))
+
+
+def _find_header(
+    name: str, top: list[Row], is_image: Callable[[str], bool]
+) -> tuple[list[str], int]:
+    """The header, which may be empty, and the number of the row at which the data starts."""
+    for number, cells in top:
+        if is_usual_header(cells):
+            return cells, number + 1
+    for names_image in (has_image_suffix, is_image):
+        for place, (number, cells) in enumerate(top):
+            if any(names_image(cell) for cell in cells if cell):
+                return _header_above(top[:place], number, cells)
+    raise NoImageTable(f"'{name}' needs a header row that names a 'path' and a 'label' column.")
+
+
+def _header_above(above: list[Row], number: int, data: list[str]) -> tuple[list[str], int]:
+    filled = sum(map(bool, data))
+    for line, cells in reversed(above):
+        if any(header_key(cell) in IMAGE + IMAGE_ID for cell in cells):
+            return cells, line + 1
+    # A title fills one cell. pandas leaves the first column without a name.
+    if above and sum(map(bool, cells := above[-1][1])) >= max(2, filled - 1):
+        return cells, number
+    return [], number

@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+EXTRAS := dev,dicom,diffusion,flower,onnx
+LOWEST ?= .venv-lowest
 
-.PHONY: install demo test test-deploy nginx lint
+.PHONY: install demo test test-deploy test-lowest nginx lint
 
 install: $(INSTALLED)
 
@@ -17,6 +19,14 @@ test: $(INSTALLED)
 test-deploy: $(INSTALLED) nginx
 	$(BIN)/pytest -m deploy -k '$(CASES)'
 
+# The lowest versions that pyproject.toml allows. KEEP=torch spares a download of several GB.
+test-lowest:
+	test -x $(LOWEST)/bin/python || $(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python tests/lowest_versions.py $(KEEP) > $(LOWEST)/versions.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/versions.txt \
+		--editable '.[$(EXTRAS)]'
+	$(LOWEST)/bin/pytest -k '$(CASES)'
+
 nginx:
 	@PATH="$$PATH:/usr/sbin" command -v nginx >/dev/null || { \
 		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
@@ -30,5 +40,5 @@ lint: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,dicom,diffusion,flower,onnx]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@

@@ -1,5 +1,6 @@
 """A position in a task, on disk, with the caller's own account of the work so far."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from tppr.storage.files import tensor_bytes, write_atomically
 from tppr.storage.memories import Memories, flat_memories, memories_in
 
 Account = TypeVar("Account", bound=Document)
+_CHECKSUM = "crc32"
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,9 @@ class Checkpoint:
         if position.briefing is not None:
             metadata["rounds_done"] = str(position.rounds_done)
             if position.rounds_done == 0:
-                write_atomically(self._briefing_file, tensor_bytes(position.briefing.to_tensors()))
+                _write(self._briefing_file, position.briefing.to_tensors(), {})
         tensors = position.state.to_tensors() | flat_memories(memories or {})
-        write_atomically(self._state_file, tensor_bytes(tensors, metadata))
+        _write(self._state_file, tensors, metadata)
 
     def account(self, kind: type[Account]) -> Account | None:
         """None if nothing has been saved."""
@@ -78,15 +80,35 @@ class Checkpoint:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, KeyError, SafetensorError) as error:
+        except (OSError, KeyError, TypeError, ValueError, SafetensorError, TpprError) as error:
             raise TpprError(
                 f"The checkpoint '{self._state_file.parent}' is damaged ({first_line(error)}). "
-                "Delete it to start from the beginning."
+                "Delete that folder and give the command again, to start the interrupted work "
+                "from its beginning. No finished model has been changed."
             ) from error
+
+
+def _write(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    checksum = {_CHECKSUM: _checksum(tensors, metadata)}
+    write_atomically(path, tensor_bytes(tensors, metadata | checksum))
 
 
 def _read(path: Path) -> tuple[Tensors, dict[str, str]]:
     with safe_open(path, "pt") as file:
         # Copies: the file will be replaced, and a product's rounding can depend on alignment.
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        return tensors, file.metadata() or {}
+        metadata = file.metadata() or {}
+    stated = metadata.pop(_CHECKSUM, None)  # older files have none
+    if stated and stated != _checksum(tensors, metadata):
+        raise ValueError(f"{path.name} fails its checksum")
+    return tensors, metadata
+
+
+def _checksum(tensors: Tensors, metadata: dict[str, str]) -> str:
+    """safetensors notices a file that is cut short, but not one whose numbers have changed."""
+    checksum = zlib.crc32(repr((sorted(tensors), sorted(metadata.items()))).encode())
+    for name in sorted(tensors):
+        if (tensor := tensors[name].detach().cpu()).numel():
+            flat = tensor.flatten().clone(memory_format=torch.contiguous_format)
+            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"

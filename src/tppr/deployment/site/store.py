@@ -10,7 +10,9 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 
+from tppr.errors import TpprError
 from tppr.records import Tensors
 from tppr.storage.files import tensor_bytes, write_atomically
 
@@ -65,4 +67,11 @@ def _write(file: Path, tensors: Tensors) -> None:
 
 
 def _read(file: Path) -> Tensors:
-    return {name: own.clone() for name, own in safetensors.torch.load(file.read_bytes()).items()}
+    try:
+        tensors = safetensors.torch.load(file.read_bytes())
+    except SafetensorError as error:
+        raise TpprError(
+            f"'{file}' is damaged. Restore it from a backup. If its lesson has not finished, "
+            f"you can instead delete '{file.parent}'."
+        ) from error
+    return {name: own.clone() for name, own in tensors.items()}

@@ -26,6 +26,9 @@ class FakeHub:
         self._uploads[name, commit], self._newest[name] = Path(folder), commit
         return commit
 
+    def download(self, name):
+        self._snapshot_download(name)
+
     def empty_cache(self):
         shutil.rmtree(self.cache)
 

@@ -222,7 +222,7 @@ def test_the_backbone_may_move_but_not_differ(model, later_site, tiny_dinov2, ti
 def test_damage_and_newer_formats_are_refused_by_name(model, later_site):
     card = json.loads((model / "model.json").read_text())
     for content, message in [
-        (json.dumps(card | {"format_version": 2}), "format version 2"),
+        (json.dumps(card | {"format_version": 99}), "format version 99"),
         (json.dumps(card | {"tasks": "none"}), "model.json' is damaged at 'tasks'"),
         (json.dumps(card | {"tasks": card["tasks"] * 2}), "classes do not match"),
         ("{", "model.json' is damaged"),

@@ -12,7 +12,9 @@ from helpers import noisy, write_classes
 import tppr
 from tppr import TpprError
 from tppr.data import streams
+from tppr.data.decoding import AUTO, Remarks
 from tppr.data.images import load_images
+from tppr.data.scanning import scan
 from tppr.data.sources import open_source
 from tppr.progress import Meter
 from tppr.storage.model_folder import read_card
@@ -35,7 +37,9 @@ def files_mapped_in(folder):
 
 def test_a_stream_gives_the_pixels_of_memory_in_any_order(small_buffers, colour_folder, tmp_path):
     with open_source(str(colour_folder)) as catalogue:
-        stream = streams.Scanner(8).scan(catalogue.train, set(), Meter(1, None)).stream
+        kept = streams.KeptPictures(8)
+        scanned = scan(catalogue.train, 8, Remarks(), Meter(1, None), kept.offer)
+        stream = streams.stream_of(scanned, 8, AUTO, kept)
         order = torch.randperm(90, generator=torch.Generator().manual_seed(0))[:70]
         expected = load_images(catalogue.train, 8).data[order]
         assert torch.equal(torch.cat(list(streams.pixels_of(stream[order]))), expected.images)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from tppr.errors import TpprError
 
 if TYPE_CHECKING:
+    from tppr.data.checking import SourceCheck, check
+    from tppr.data.preparing import prepare
     from tppr.experiments.comparing import compare
     from tppr.experiments.running import run
     from tppr.inference.evaluation import Evaluation, evaluate
@@ -27,14 +29,17 @@ __all__ = [
     "ModelInfo",
     "Prediction",
     "Results",
+    "SourceCheck",
     "Status",
     "TpprError",
+    "check",
     "compare",
     "evaluate",
     "export",
     "info",
     "learn",
     "predict",
+    "prepare",
     "report",
     "restore",
     "run",
@@ -43,6 +48,8 @@ __all__ = [
 # Imported on first use, so that `tppr --help` does not wait for torch.
 _HOMES = {
     "progress": ["Status"],
+    "data.checking": ["SourceCheck", "check"],
+    "data.preparing": ["prepare"],
     "reporting.comparison": ["Comparison"],
     "storage.results": ["Results"],
     "experiments.comparing": ["compare"],

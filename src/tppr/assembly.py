@@ -24,25 +24,33 @@ from tppr.methods import check_fit, find_method
 from tppr.records import Record, Tensors
 from tppr.storage.checkpoint import Checkpoint, Position
 from tppr.storage.memories import Memories, flat_memories, memories_in
-from tppr.storage.model_folder import ModelCard, TaskCard
+from tppr.storage.model_folder import ModelCard, Preprocessing, TaskCard
 
 
-def fitting_encoder(setup: Setup, device: torch.device) -> Encoder:
-    """An unfit pair of method and encoder is refused before any weight is fetched."""
-    check_fit(setup.method, setup.backbone, kind_of(setup.backbone))
-    return load_encoder(setup.backbone, setup.image_size, device, setup.precision)
+def fitting_encoder(setup: Setup, device: torch.device, pinned: str | None = None) -> Encoder:
+    """An unfit pair of method and encoder is refused before any weight is fetched.
+
+    `pinned` names the backbone at one commit.
+    """
+    name = pinned or setup.backbone
+    check_fit(setup.method, setup.backbone, kind_of(name))
+    return load_encoder(name, setup.image_size, device, setup.precision)
 
 
 class Federation:
     """A method's server, and its sites in this process."""
 
     def __init__(
-        self, config: Config[Any], backbone: Encoder | None = None, serves: bool = True
+        self,
+        config: Config[Any],
+        backbone: Encoder | None = None,
+        serves: bool = True,
+        pinned: str | None = None,
     ) -> None:
         setup = config.general
         self.config = config
         self.method = find_method(setup.method)
-        self.backbone = backbone or fitting_encoder(setup, pick_device(setup.device))
+        self.backbone = backbone or fitting_encoder(setup, pick_device(setup.device), pinned)
         common = Common(self.backbone, setup.seed)
         if serves:  # a site on its own host lacks what only the server needs, such as text encoders
             self.server = self.method.server(config.method, common)
@@ -88,7 +96,9 @@ class Federation:
     def card(self, tasks: list[TaskCard], **more: Any) -> ModelCard:
         return ModelCard(
             backbone=self.backbone.card,
-            preprocessing=self.backbone.preprocessing,
+            preprocessing=Preprocessing(
+                **self.backbone.preprocessing.model_dump(), window=self.config.general.window
+            ),
             method=self.config.general.method,
             seed=self.config.general.seed,
             min_count=self.config.general.min_count,

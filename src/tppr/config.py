@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
 
 from tppr.data.dataset import DataSettings
+from tppr.data.decoding import AUTO, checked_window
 from tppr.data.formats import digits
 from tppr.devices import DeviceName, Precision
 from tppr.encoders import kinds
@@ -37,6 +38,8 @@ class Setup(Section):
     """An image encoder of transformers, by hub name or folder; or "resnet18", from scratch."""
     image_size: int = Field(default=224, ge=1, le=1024)
     """Side of the backbone's input in pixels: for a ViT, a multiple of its patch size."""
+    window: Annotated[str, AnyCase, AfterValidator(checked_window)] = AUTO
+    """The values that are black and white in a picture of more than 8 bits, as in "0:4095"."""
     seed: int = Field(default=2023, ge=0, lt=2**32)
     """Of all random choices."""
     min_count: int = Field(default=1, ge=1)
@@ -116,7 +119,9 @@ def defaults_behind(stored: Flat) -> Flat:
         return {}
     outside = method.earlier_defaults
     implied = migrations.implied_by(stored, [outside] if isinstance(outside, Mapping) else outside)
-    return {f"{_PER_METHOD}{stored['method']}.{key}": value for key, value in implied.items()}
+    own = f"{_PER_METHOD}{stored['method']}."
+    # A method that joins a stored comparison must see the same pictures as the others.
+    return {key if key == "window" else own + key: value for key, value in implied.items()}
 
 
 def _merge(

@@ -41,26 +41,36 @@ def revision_of(name: str) -> str | None:
     return folder.name if folder else None
 
 
-def locate(name: str, patterns: list[str], kind: Kind = "model") -> Path:
-    """Return the folder that holds `name`, downloading the files that match `patterns`."""
+def locate(name: str, patterns: list[str]) -> Path:
+    """Return the folder that holds the model `name`, downloading the files that match."""
     if Path(name).is_dir():
         return Path(name)
     if not is_repository_name(name):
-        noun = "model" if kind == "model" else "data set"
-        raise TpprError(f"The {noun} '{name}' is neither a folder nor a hub name (owner/name).")
-    # A data set is wanted as it is today.
-    if kind == "dataset" or not (folder := _cached(name, patterns)):
-        return _download(name, patterns, kind)
+        raise TpprError(f"The model '{name}' is neither a folder nor a hub name (owner/name).")
+    if not (folder := _cached(name, patterns)):
+        return _download(name, patterns, "model")
     # Another program may have cached only some files. A pin says that tppr has used this copy.
     lacks_a_file = any("*" not in file and not (folder / file).exists() for file in patterns)
     if lacks_a_file and split_revision(name)[1] is None:
         with suppress(TpprError):
-            return _download(name, patterns, kind)
+            return _download(name, patterns, "model")
     return folder
 
 
+def locate_data_set(name: str, patterns: list[str], download: bool) -> Path:
+    """As it is on the hub today, or without `download` as it is in the cache."""
+    if download:
+        return _download(name, patterns, "dataset")
+    if folder := _cached(name, patterns, "dataset"):
+        return folder
+    raise TpprError(
+        f"The data source '{name}' does not exist. If it is a data set on the hub, fetch it "
+        f"first: hf download {name} --repo-type dataset"
+    )
+
+
 def find_revision(name: str, patterns: list[str], is_wanted: Callable[[Path], bool]) -> str | None:
-    """The commit of a wanted copy of the model: one in the cache, or else the hub's newest."""
+    """The commit of a wanted copy of the model: one in the cache, or else the hub's `name`."""
     from huggingface_hub import constants, file_download
 
     repository = split_revision(name)[0]
@@ -68,18 +78,22 @@ def find_revision(name: str, patterns: list[str], is_wanted: Callable[[Path], bo
     for snapshot in sorted(Path(constants.HF_HUB_CACHE, folder).glob("snapshots/*")):
         if _cached(at_revision(repository, snapshot.name), patterns) and is_wanted(snapshot):
             return snapshot.name
-    newest = _download(repository, patterns, "model")
-    return newest.name if is_wanted(newest) else None
+    fetched = _download(name, patterns, "model")
+    return fetched.name if is_wanted(fetched) else None
 
 
-def _cached(name: str, patterns: list[str]) -> Path | None:
+def _cached(name: str, patterns: list[str], kind: Kind = "model") -> Path | None:
     from huggingface_hub import snapshot_download  # slow to import, and folders do not need it
 
     repository, revision = split_revision(name)
     with suppress(OSError, ValueError):  # not there, or not whole
         folder = Path(
             snapshot_download(
-                repository, revision=revision, allow_patterns=patterns, local_files_only=True
+                repository,
+                repo_type=kind,
+                revision=revision,
+                allow_patterns=patterns,
+                local_files_only=True,
             )
         )
         # The client cannot always tell that a download was cut off; the weights come last.

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tppr.cli import deployment, experiments, models
+from tppr.cli import deployment, experiments, models, sources
 from tppr.errors import TpprError, first_line
 from tppr.text import printable
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
+    sources.check,
     models.learn,
     models.predict,
     models.evaluate,

@@ -139,6 +139,7 @@ def learn(
     rounds: options.Rounds = None,
     seed: options.Seed = None,
     device: options.Device = None,
+    window: options.Window = None,
     assignments: options.Assignments = None,
     timeout: Timeout = _TIMEOUT,
     quorum: Quorum = None,
@@ -161,6 +162,7 @@ def learn(
         rounds=rounds,
         seed=seed,
         device=device,
+        window=window,
     )
     home, rules = _federation(folder), Rules(timeout, quorum, masked)
     with showing_progress(), coordinating(home, rules) as coordinator:
@@ -224,6 +226,7 @@ def join(
     min_count: Annotated[
         int, typer.Option(metavar="N", min=1, help="Withhold classes of fewer new images.")
     ] = 1,
+    read: options.Read = None,
 ) -> None:
     """Take part in every task, until stopped. The model arrives in SITE/model."""
     with _until_stopped():
@@ -233,6 +236,8 @@ def join(
         from tppr.inference.across_hosts import score_at_site
 
         home = SiteFolder(folder)
-        own = SiteOptions(source, held_out, backbone, device or "auto", min_count)
+        own = SiteOptions(
+            source, held_out, backbone, device or "auto", min_count, options.given_read(read)
+        )
         own.check()
         supernode.attend(home, SiteWorker(home, own, score_at_site).handle)

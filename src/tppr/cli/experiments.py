@@ -23,6 +23,8 @@ def run(
     ] = None,
     preset: Preset = None,
     data: Data = None,
+    read: options.Read = None,
+    window: options.Window = None,
     classes: Annotated[int | None, flag("N", "Keep the source's first N classes.")] = None,
     train_per_class: Annotated[int | None, flag("N", "Keep N training images a class.")] = None,
     test_per_class: Annotated[int | None, flag("N", "Keep N test images a class.")] = None,
@@ -48,6 +50,8 @@ def run(
     settings = options.given_settings(
         assignments,
         data=data,
+        read=options.given_read(read),
+        window=window,
         classes=classes,
         train_per_class=train_per_class,
         test_per_class=test_per_class,
@@ -80,6 +84,7 @@ def compare(
     out: Annotated[Path, flag("DIR", "The comparison's folder. Give it again to resume.")],
     preset: Preset = None,
     data: Data = None,
+    read: options.Read = None,
     backbone: options.Backbone = None,
     seeds: Annotated[
         list[int] | None,
@@ -105,7 +110,13 @@ def compare(
     from tppr.storage.run_folder import PAGE
 
     settings = options.given_settings(
-        assignments, preset=preset, data=data, backbone=backbone, seed=seeds, device=device
+        assignments,
+        preset=preset,
+        data=data,
+        read=options.given_read(read),
+        backbone=backbone,
+        seed=seeds,
+        device=device,
     )
     lists = {key: _as_list(value) for key, value in settings.items()}
     with showing_progress() as progress:

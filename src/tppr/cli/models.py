@@ -24,7 +24,7 @@ def learn(
     sites: Annotated[
         list[str],
         typer.Option(
-            "--site", metavar="SOURCE", help="A site's folder, zip or CSV; may be repeated."
+            "--site", metavar="SOURCE", help="A site's folder, archive or table; may be repeated."
         ),
     ],
     method: options.Method = None,
@@ -33,6 +33,8 @@ def learn(
     rounds: options.Rounds = None,
     seed: options.Seed = None,
     device: options.Device = None,
+    read: options.Read = None,
+    window: options.Window = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Create a model from the sites' images, or teach it more.
@@ -50,15 +52,20 @@ def learn(
         rounds=rounds,
         seed=seed,
         device=device,
+        window=window,
     )
     with showing_progress() as progress:
-        learned = tppr.learn(model, sites, settings=settings, progress=progress)
+        learned = tppr.learn(
+            model, sites, settings=settings, read=options.given_read(read), progress=progress
+        )
     print_model(learned)
 
 
 def predict(
     model: Model,
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Images, folders or zips.")],
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Images, folders or archives.")
+    ],
     top: Annotated[int, typer.Option(metavar="K", help="Classes to list for each image.")] = 1,
     style: Annotated[Literal["table", "csv", "json"], FORMAT] = "table",
     backbone: Weights = None,
@@ -81,6 +88,7 @@ def evaluate(
     style: Annotated[Literal["table", "json"], FORMAT] = "table",
     backbone: Weights = None,
     device: options.Device = None,
+    read: options.Read = None,
 ) -> None:
     """Show the accuracy by class, and the commonest confusions."""
     from tppr.cli.display import plain_console, showing_progress
@@ -88,7 +96,12 @@ def evaluate(
 
     with showing_progress() as progress:
         result = tppr.evaluate(
-            model, source, backbone=backbone, device=device or "auto", progress=progress
+            model,
+            source,
+            read=options.given_read(read),
+            backbone=backbone,
+            device=device or "auto",
+            progress=progress,
         )
     if style == "json":
         typer.echo(json.dumps(asdict(result), indent=2))

@@ -68,6 +68,10 @@ def model_summary(info: ModelInfo) -> Group:
     return Group(Text(facts), _table(["Class", "Images", "Lesson", "Learned"], rows))
 
 
+def class_counts(counts: dict[str, int]) -> Table:
+    return _table(["Class", "Training images"], counts.items())
+
+
 def scores_table(heading: str, scores: dict[str, ClassScore]) -> Table:
     rows = ((name, own.images, f"{own.accuracy:.1f}") for name, own in scores.items())
     return _table([heading, "Images", "Accuracy (%)"], rows)

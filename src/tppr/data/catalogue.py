@@ -98,7 +98,10 @@ class Notes:
             self.left_out.setdefault(reason, []).append(name)
 
     def lines(self) -> list[str]:
-        return self.warnings + [
+        return self.warnings + self.omissions()
+
+    def omissions(self) -> list[str]:
+        return [
             f"Left out {len(names):,} ({reason}): {name_some(names, 3)}"
             for reason, names in self.left_out.items()
         ]

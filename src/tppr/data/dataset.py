@@ -11,8 +11,10 @@ from pydantic import Field
 from torch import Tensor
 
 from tppr.data.catalogue import Catalogue, Entries
+from tppr.data.decoding import AUTO, Remarks
 from tppr.data.images import ImageSet, Skipped, load_images, warn_of_skipped
 from tppr.data.names import tidy
+from tppr.data.read_options import ReadOptions
 from tppr.errors import TpprError, name_some
 from tppr.progress import Listener, Meter
 from tppr.seeding import numpy_stream
@@ -22,6 +24,7 @@ from tppr.settings import Section
 class DataSettings(Section):
     data: str = Field(min_length=1)
     """A folder, an archive, a Hugging Face data set's name, or "digits"."""
+    read: ReadOptions = ReadOptions()
     classes: int | None = Field(default=None, ge=1)
     """Keep the source's first so many labels."""
     train_per_class: int | None = Field(default=None, ge=1)
@@ -70,15 +73,19 @@ def select(catalogue: Catalogue, settings: DataSettings, seed: int) -> Catalogue
     )
 
 
-def load_dataset(catalogue: Catalogue, side: int, listener: Listener | None = None) -> Dataset:
+def load_dataset(
+    catalogue: Catalogue, side: int, listener: Listener | None = None, window: str = AUTO
+) -> Dataset:
     meter = Meter(len(catalogue.train) + len(catalogue.test), listener, activity="Reading images")
-    train, test = (load_images(split, side, meter) for split in (catalogue.train, catalogue.test))
+    remarks = Remarks(window)
+    train, test = (load_images(s, side, meter, remarks) for s in (catalogue.train, catalogue.test))
     skipped = train.skipped + test.skipped
     present = set(train.data.labels.tolist())
     if missing := [name for i, name in enumerate(catalogue.class_names) if i not in present]:
         cause = f" Unreadable: {name_some(skipped, 3)}" if skipped else ""
         raise TpprError(f"No training image for the classes {name_some(missing)}{cause}")
     warn_of_skipped(skipped)
+    remarks.log()
     return Dataset(catalogue.class_names, train.data, test.data, train.digests, skipped)
 
 

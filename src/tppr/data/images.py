@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tppr.data.catalogue import Entry, Pixels
-from tppr.data.decoding import UnreadableImage, decode, enlarge
+from tppr.data.decoding import Picture, Remarks, UnreadableImage, enlarge, read_picture
 from tppr.progress import Meter
 from tppr.text import storable
 
@@ -86,14 +87,21 @@ def digest_of(pixels: Pixels) -> int:
     return int.from_bytes(hashlib.blake2b(pixels.tobytes(), digest_size=8).digest(), signed=True)
 
 
-def decode_each(entries: Iterable[Entry], side: int) -> Iterator[tuple[Entry, Pixels | Skipped]]:
-    """Decode in order, with only a few files in memory at a time."""
+def decode_each(
+    entries: Iterable[Entry], side: int, remarks: Remarks
+) -> Iterator[tuple[Entry, Pixels | Skipped]]:
+    """Decode in order, under the window of `remarks`, with only a few files in memory at a time."""
     workers = min(torch.get_num_threads(), 8)
-    pending: deque[tuple[Entry, Future[Pixels | Skipped] | Pixels | Skipped]] = deque()
+    pending: deque[tuple[Entry, Future[Picture | Skipped] | Picture | Skipped]] = deque()
+    try_decode = partial(_try_decode, side=side, window=remarks.window)
 
     def oldest() -> tuple[Entry, Pixels | Skipped]:
         entry, outcome = pending.popleft()
-        return entry, outcome.result() if isinstance(outcome, Future) else outcome
+        found = outcome.result() if isinstance(outcome, Future) else outcome
+        if isinstance(found, Skipped):
+            return entry, found
+        remarks.add(entry.name, found)
+        return entry, found.pixels
 
     with ThreadPoolExecutor(workers) as pool:
         for entry in entries:
@@ -103,18 +111,18 @@ def decode_each(entries: Iterable[Entry], side: int) -> Iterator[tuple[Entry, Pi
                 pending.append((entry, Skipped(entry.name, error.strerror or str(error))))
                 continue
             if len(content) < _THREADED_FROM_BYTES:
-                pending.append((entry, _try_decode(entry.name, content, side)))
+                pending.append((entry, try_decode(entry.name, content)))
             else:
-                pending.append((entry, pool.submit(_try_decode, entry.name, content, side)))
+                pending.append((entry, pool.submit(try_decode, entry.name, content)))
             if len(pending) > 2 * workers:
                 yield oldest()
         while pending:
             yield oldest()
 
 
-def _try_decode(name: str, content: bytes | Pixels, side: int) -> Pixels | Skipped:
+def _try_decode(name: str, content: bytes | Pixels, side: int, window: str) -> Picture | Skipped:
     try:
-        return decode(content, side)
+        return read_picture(content, side, window)
     except UnreadableImage as error:
         return Skipped(name, str(error))
 
@@ -123,12 +131,13 @@ def load_images(
     entries: Sequence[Entry],
     side: int,
     meter: Meter | None = None,
+    remarks: Remarks | None = None,
 ) -> Loaded:
     """Decode into one array: at a smaller size that all images share, or else at `side`."""
     store = np.empty((0, 3, side, side), np.uint8)
     labels: list[int] = []
     digests, skipped = [], []
-    for entry, pixels in decode_each(entries, side):
+    for entry, pixels in decode_each(entries, side, remarks or Remarks()):
         if meter:
             meter.advance(1)
         if isinstance(pixels, Skipped):

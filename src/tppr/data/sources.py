@@ -45,13 +45,14 @@ def open_source(
     *,
     listener: Listener | None = None,
     quiet: bool = False,
+    download: bool = True,
 ) -> Iterator[Catalogue]:
     """List a folder, an archive, a table, a hub data set or "digits".
 
     Its entries can be read until the block ends. Its notes are logged, unless `quiet`.
     """
     with ExitStack() as resources:
-        catalogue = _list(name, resources, maybe_one_class, read, listener)
+        catalogue = _list(name, resources, maybe_one_class, read, listener, download)
         _note_untaught_classes(catalogue)
         for line in [] if quiet else catalogue.notes.lines():
             logger.warning("%s", line)
@@ -73,14 +74,19 @@ def list_unlabelled(name: str, resources: ExitStack) -> Sequence[Entry]:
 
 
 def _list(
-    name: str, resources: ExitStack, maybe_one_class: bool, read: Read, listener: Listener | None
+    name: str,
+    resources: ExitStack,
+    maybe_one_class: bool,
+    read: Read,
+    listener: Listener | None,
+    download: bool,
 ) -> Catalogue:
     options = read_options(read)
     if name == digits.NAME or (name.lower() == digits.NAME and not Path(name).exists()):
         return digits.read_digits()
     path = Path(name)
     if hub.is_repository_name(name) and not path.parent.exists():
-        path = hub.locate(name, ["*.parquet"], "dataset")
+        path = hub.locate_data_set(name, ["*.parquet"], download)
     if not path.exists():
         raise TpprError(f"The data source '{name}' does not exist.")
     tree: Tree

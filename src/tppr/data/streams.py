@@ -4,8 +4,7 @@ Memory then holds a few dozen bytes for each image, and not its pixels.
 """
 
 import tempfile
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tppr.data.catalogue import Entry, Pixels
-from tppr.data.decoding import enlarge
+from tppr.data.catalogue import Entries, Pixels
+from tppr.data.decoding import Remarks, enlarge
 from tppr.data.images import Images, ImageSet, Skipped, decode_each, digest_of
+from tppr.data.scanning import Scan
 from tppr.errors import TpprError
-from tppr.progress import Meter
 
 _IMAGES_AT_ONCE = 128
 # Spares a lesson of a few hundred photos their second decoding.
@@ -38,8 +37,9 @@ class ImagesChanged(TpprError):
 class ImageStream:
     """`Images` at `side` pixels. Each must still be what it was at its first reading."""
 
-    entries: Sequence[Entry]
+    entries: Entries
     side: int
+    window: str
     rows: Tensor
     """Among the entries."""
     labels: Tensor
@@ -64,7 +64,9 @@ class ImageStream:
         digests, rows = self.digests.tolist(), self.rows.tolist()
         pairs = zip(rows, digests, strict=True)
         decoded = decode_each(
-            (self.entries[row] for row, digest in pairs if digest not in self.kept), self.side
+            (self.entries[row] for row, digest in pairs if digest not in self.kept),
+            self.side,
+            Remarks(self.window),  # the first reading has told of them
         )
         store = np.empty((len(self), 3, self.side, self.side), np.uint8)
         for place, digest in enumerate(digests):
@@ -77,37 +79,25 @@ class ImageStream:
         return torch.from_numpy(store)
 
 
-@dataclass(frozen=True)
-class Scanned:
-    stream: ImageStream
-    skipped: list[Skipped]
-    repeated: list[str]
-
-
-class Scanner:
-    """Reads sources for the first time, to learn which of their images are readable and new."""
+class KeptPictures:
+    """The first pictures of a lesson, by their digests, as many as there is room for."""
 
     def __init__(self, side: int) -> None:
-        self._side, self._room = side, _KEPT_BYTES
+        self.pixels: dict[int, Pixels] = {}
+        self._most = _KEPT_BYTES // max(3 * side**2, 2**14)
 
-    def scan(self, entries: Sequence[Entry], leave_out: set[int], meter: Meter) -> Scanned:
-        """Images with the digests `leave_out` are dropped, as are repeats among the entries."""
-        found, seen, kept = array("q"), set[int](), {}
-        skipped, repeated = [], []
-        for row, (entry, pixels) in enumerate(decode_each(entries, self._side)):
-            meter.advance(1)
-            if isinstance(pixels, Skipped):
-                skipped.append(pixels)
-            elif (digest := digest_of(pixels)) in leave_out or digest in seen:
-                repeated.append(entry.name)
-            else:
-                seen.add(digest)
-                found.extend((row, entry.label, digest))
-                if (size := max(3 * self._side**2, 2**14)) <= self._room:
-                    kept[digest], self._room = pixels, self._room - size
-        rows, labels, digests = torch.tensor(np.asarray(found, np.int64)).view(-1, 3).unbind(1)
-        stream = ImageStream(entries, self._side, rows, labels.contiguous(), digests, kept)
-        return Scanned(stream, skipped, repeated)
+    def offer(self, digest: int, pixels: Pixels) -> None:
+        if len(self.pixels) < self._most:
+            self.pixels[digest] = pixels
+
+
+def stream_of(scan: Scan, side: int, window: str, kept: KeptPictures) -> ImageStream:
+    """Of each picture's first occurrence."""
+    rows = np.flatnonzero(~scan.is_copy())
+    labels, digests = map(torch.from_numpy, (scan.readable.labels[rows], scan.digests[rows]))
+    return ImageStream(
+        scan.readable, side, window, torch.from_numpy(rows), labels, digests, kept.pixels
+    )
 
 
 def pixels_of(data: Images) -> Iterator[Tensor]:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tppr import hub
 from tppr.data.transforms import resize, to_float
 from tppr.devices import upload
 from tppr.encoders.readout import Readout, Tap
 from tppr.errors import TpprError
 from tppr.records import Tensors
-from tppr.storage.model_folder import BackboneCard, ModelCard, Preprocessing
+from tppr.storage.model_folder import BackboneCard, EncoderInput, ModelCard
 
 BODY = "prompts"
 """Key of an adapter's weights, of whatever kind. Stored models give it this name."""
@@ -72,15 +73,16 @@ class Encoder(nn.Module, ABC):
 
     @property
     def card(self) -> BackboneCard:
-        return BackboneCard(name=self.name, sha256=self.sha256)
+        name, revision = hub.split_revision(self.name)[0], hub.revision_of(self.name)
+        return BackboneCard(name=name, revision=revision, sha256=self.sha256)
 
     @property
-    def preprocessing(self) -> Preprocessing:
+    def preprocessing(self) -> EncoderInput:
         mean, std = (
             [round(value, 6) for value in tensor.flatten().tolist()]
             for tensor in (self.pixel_mean, self.pixel_std)
         )
-        return Preprocessing(image_size=self.image_size, mean=mean, std=std)
+        return EncoderInput(image_size=self.image_size, mean=mean, std=std)
 
     def check_is_that_of(self, model: ModelCard) -> None:
         if self.sha256 != model.backbone.sha256:
@@ -89,7 +91,8 @@ class Encoder(nn.Module, ABC):
                 f"than this model was taught on ({model.backbone.sha256[:12]}…). "
                 "Give a folder with those weights as --backbone."
             )
-        if self.preprocessing != model.preprocessing:
+        own, stored = self.preprocessing, model.preprocessing
+        if (own.image_size, own.mean, own.std) != (stored.image_size, stored.mean, stored.std):
             raise TpprError(
                 f"The backbone '{self.name}' has other pixel statistics than this model was "
                 "taught on. Check its preprocessor_config.json."

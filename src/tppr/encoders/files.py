@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tppr import hub
 from tppr.errors import TpprError
+from tppr.storage.model_folder import BackboneCard
 
 _FILES = ["config.json", "preprocessor_config.json", "model*.safetensors", "model*.index.json"]
 
@@ -23,6 +24,36 @@ def locate_checkpoint(name: str) -> tuple[Path, list[Path]]:
     if not files or not (folder / "config.json").is_file():
         raise files_missing(name)
     return folder, files
+
+
+def pinned_to(name: str, sha256: str) -> str:
+    """A hub name with the commit at which it has these weights. Any other name stays as it is."""
+    repository, revision = hub.split_revision(name)
+    if not hub.is_repository_name(name) or (revision and hub.revision_of(name)):
+        return name
+
+    def has_them(folder: Path) -> bool:
+        return hash_files(sorted(folder.glob("model*.safetensors"))) == sha256
+
+    failure = ""
+    try:
+        if found := hub.find_revision(name, _FILES, has_them):
+            return hub.at_revision(repository, found)
+    except TpprError as error:
+        failure = f"\n{error}"
+    raise TpprError(
+        f"Found no copy of '{repository}' with the weights that this model was taught on. Take the "
+        f"commit whose model.safetensors has the SHA-256 {sha256}, and run: hf download "
+        f"{repository} --revision {revision or 'COMMIT'}. Or give a folder with those weights as "
+        f"--backbone.{failure}"
+    )
+
+
+def name_for(card: BackboneCard, given: str | None = None) -> str:
+    """The name that loads a stored model's backbone, which may be `given` at another place."""
+    is_its_own = given in (None, card.name)
+    name = hub.at_revision(card.name, card.revision) if is_its_own else str(given)
+    return pinned_to(name, card.sha256)
 
 
 def hash_files(files: list[Path]) -> str:

@@ -104,9 +104,10 @@ def _check_inputs(runs: list[RunSettings]) -> None:
         pick_device(device)
     for method, backbone in dict.fromkeys((run.method, run.backbone) for run in runs):
         check_fit(method, backbone, kind_of(backbone))
-    for data in dict.fromkeys(run.data for run in runs):
-        with open_source(data) as catalogue:
-            for run in {(run.classes, run.tasks): run for run in runs if run.data == data}.values():
+    for data, read in dict.fromkeys((run.data, run.read) for run in runs):
+        own = [run for run in runs if (run.data, run.read) == (data, read)]
+        with open_source(data, read=read) as catalogue:
+            for run in {(run.classes, run.tasks): run for run in own}.values():
                 task_sizes(len(select(catalogue, run, run.seed).class_names), run.tasks)
     for backbone, side in dict.fromkeys((run.backbone, run.image_size) for run in runs):
         load_encoder(backbone, side, torch.device("cpu"), "fp32")

@@ -64,12 +64,12 @@ def _prepare(config: Config[RunSettings], progress: Listener | None) -> tuple[Fe
     """The source's listing, which grows with its images, is freed before the training."""
     general = config.general
     check_fit(general.method, general.backbone, kind_of(general.backbone))  # before any download
-    with open_source(general.data) as catalogue:
+    with open_source(general.data, read=general.read, listener=progress) as catalogue:
         chosen = select(catalogue, general, general.seed)
         task_sizes(len(chosen.class_names), general.tasks)  # fails before the slow steps do
         federation = Federation(config)
         announce_time(federation, chosen)
-        return federation, load_dataset(chosen, general.image_size, progress)
+        return federation, load_dataset(chosen, general.image_size, progress, general.window)
 
 
 def _resolve(

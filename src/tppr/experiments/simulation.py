@@ -11,7 +11,7 @@ from pydantic import Field
 
 from tppr.assembly import Federation
 from tppr.data.dataset import Dataset
-from tppr.errors import TpprError
+from tppr.errors import TpprError, name_some
 from tppr.experiments.forecast import first_scored_anew
 from tppr.experiments.scenario import Scenario, evenly
 from tppr.federation.history import History
@@ -113,6 +113,7 @@ class Simulation:
         shards = self._scenario.shards(task)
         if start.briefing is None:
             account.tasks.append(_describe(task, shards))
+            _report_empty_sites(task, shards)
         record = account.tasks[task.index]
         transport = self._federation.transport(task, shards, account.traffic)
 
@@ -210,6 +211,14 @@ class Simulation:
             data_fingerprint=account.data_fingerprint,
             device=self._backbone.device.type,
             versions={name: version(name) for name in _LIBRARIES},
+        )
+
+
+def _report_empty_sites(task: Task, shards: list[Shard]) -> None:
+    if empty := [shard.site + 1 for shard in shards if not len(shard.data)]:
+        logger.warning(
+            "In task %d, %d of the %d sites got no images and take no part: %s",
+            *(task.index + 1, len(empty), len(shards), name_some(empty)),
         )
 
 

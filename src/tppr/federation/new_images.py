@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from tppr.data.catalogue import Catalogue
+from tppr.data.checking import Checked, Checker
 from tppr.data.images import Images, warn_of_skipped
 from tppr.data.names import ClassIndex
+from tppr.data.read_options import Read
 from tppr.data.sources import open_source
-from tppr.data.streams import ImageStream, Scanner, mapped
+from tppr.data.streams import ImageStream, KeptPictures, mapped, stream_of
 from tppr.errors import TpprError, name_some
 from tppr.federation.task import Shard
 from tppr.federation.withholding import shareable_rows
-from tppr.progress import Listener, Meter
+from tppr.progress import Listener
 from tppr.seeding import torch_stream
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,8 @@ class Reading(Protocol):
 
     @property
     def image_size(self) -> int: ...
+    @property
+    def window(self) -> str: ...
     @property
     def min_count(self) -> int: ...
     @property
@@ -64,51 +68,55 @@ def read_new_images(
     setup: Reading,
     resources: ExitStack,
     listener: Listener | None,
+    read: Read = None,
 ) -> NewImages:
     """Look through every site, leaving out repeats and the images whose digests are in `taught`.
 
     The images can be read until `resources` closes.
     """
-    classes, sites, leave_out = ClassIndex(known), {}, set(taught)
+    classes, sites = ClassIndex(known), {}
+    leave_out = torch.tensor(list(taught), dtype=torch.int64)
     # All are listed first, so that a wrong last site fails before the first is decoded.
-    catalogues = [resources.enter_context(open_source(s, maybe_one_class=True)) for s in sources]
-    scanner = Scanner(setup.image_size)
+    catalogues = [
+        resources.enter_context(open_source(source, True, read, listener=listener, quiet=True))
+        for source in sources
+    ]
+    side, window = setup.image_size, setup.window
+    checker, kept = Checker(side, window, listener, known), KeptPictures(side)
     for site, (source, catalogue) in enumerate(zip(sources, catalogues, strict=True)):
-        stream, names = (
-            _scan(source, catalogue, leave_out, scanner, listener),
-            catalogue.class_names,
-        )
+        checked, names = checker.check(source, catalogue, kept.offer), catalogue.class_names
+        _report(checked, catalogue)
+        stream = _without(stream_of(checked.train, side, window, kept), leave_out)
         stream = stream[
             shareable_rows(stream.labels, names, setup.min_count, f"The site '{source}'")
         ]
         if len(stream):
             labels = torch.tensor([classes.add(names[label]) for label in stream.labels.tolist()])
             sites[site] = replace(stream, labels=labels)
-            leave_out.update(stream.digests.tolist())
+            leave_out = torch.cat([leave_out, stream.digests])
     return NewImages(classes.names, sites)
 
 
-def _scan(
-    source: str,
-    catalogue: Catalogue,
-    leave_out: set[int],
-    scanner: Scanner,
-    listener: Listener | None,
-) -> ImageStream:
-    if catalogue.test:
-        logger.info("'%s' has a test split; only its training split is taught.", source)
-    meter = Meter(len(catalogue.train), listener, activity=f"Reading {source}")
-    scanned = scanner.scan(catalogue.train, leave_out, meter)
-    if not len(scanned.stream) and not scanned.repeated:
-        cause = f" {name_some(scanned.skipped, 3)}" if scanned.skipped else ""
-        raise TpprError(f"The site '{source}' has no readable image.{cause}")
-    warn_of_skipped(scanned.skipped)
-    if scanned.repeated:
+def _report(checked: Checked, catalogue: Catalogue) -> None:
+    report, skipped = checked.report, checked.train.skipped
+    if not report.classes:
+        cause = name_some(skipped, 3) if skipped else f"All are held out, in '{report.test_split}'."
+        raise TpprError(f"The site '{report.source}' has no readable image to teach. {cause}")
+    counts = [f"{name} ({count:,})" for name, count in report.classes.items()]
+    logger.info("%s\n  %s", report.summary(), name_some(counts))
+    for line in report.warnings + catalogue.notes.omissions():
+        logger.warning("%s", line)
+    warn_of_skipped(skipped)
+
+
+def _without(stream: ImageStream, digests: Tensor) -> ImageStream:
+    is_known = torch.isin(stream.digests, digests)
+    if known := stream.entries[stream.rows[is_known].numpy()]:
         logger.warning(
             "Left out %d duplicates of images already taught or read: %s",
-            *(len(scanned.repeated), name_some(scanned.repeated, 3)),
+            *(len(known), name_some([entry.name for entry in known], 3)),
         )
-    return scanned.stream
+    return stream[~is_known]
 
 
 def splits(

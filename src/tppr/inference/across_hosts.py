@@ -1,6 +1,7 @@
 """Score a model on the sites' held-out images, which stay where they are."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,11 +69,11 @@ def evaluate(model: Path, coordinator: Coordinator) -> SitesEvaluation:
     )
 
 
-def score_at_site(model: Path, held_out: str, device: str) -> ScoreCounts:
+def score_at_site(model: Path, held_out: str, device: str, read: Mapping[str, Any]) -> ScoreCounts:
     """A site's part in `evaluate`."""
     names, result = (
         read_card(model).class_names,
-        evaluation.evaluate(model, held_out, device=device),
+        evaluation.evaluate(model, held_out, read=read, device=device),
     )
     counts = ScoreCounts.zeros(len(names))
     for label, name in enumerate(names):

@@ -2,7 +2,9 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -53,6 +55,7 @@ def evaluate(
     model: StrPath,
     source: StrPath,
     *,
+    read: Mapping[str, Any] | None = None,
     backbone: StrPath | None = None,
     device: str = "auto",
     progress: Listener | None = None,
@@ -60,16 +63,15 @@ def evaluate(
     """Score the model on the source's test split, or on all of it if it has none."""
     skipped: list[Skipped] = []
     pairs, scores, seen_before = [], [], 0
-    with open_source(str(source), maybe_one_class=True) as catalogue:
+    with open_source(str(source), True, read, listener=progress) as catalogue:
         predictor = Predictor(model, backbone, device)
         names = predictor.card.class_names
-        labels = list(map(ClassIndex(names).find, catalogue.class_names))
-        entries, unknown = [], Counter[str]()
-        for entry in catalogue.test or catalogue.train:
-            if (label := labels[entry.label]) is None:
-                unknown[catalogue.class_names[entry.label]] += 1
-            else:
-                entries.append(replace(entry, label=label))
+        index, split = ClassIndex(names), catalogue.test or catalogue.train
+        labels = map(index.find, catalogue.class_names)
+        entries = split.relabelled([-1 if label is None else label for label in labels])
+        unknown = {
+            name: n for name, n in catalogue.counts(split).items() if index.find(name) is None
+        }
         if not entries:
             raise TpprError(f"The model knows no class of '{source}': {name_some(list(unknown))}")
         if unknown:
@@ -85,7 +87,7 @@ def evaluate(
     account_for(skipped, readable=len(pairs))
     if seen_before:
         logger.warning("The model was taught %d of these images, which flatters it.", seen_before)
-    return _summarise(pairs, scores, dict(unknown), skipped)
+    return _summarise(pairs, scores, unknown, skipped)
 
 
 def _summarise(

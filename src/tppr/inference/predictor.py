@@ -11,9 +11,10 @@ from torch import Tensor
 
 from tppr.config import Setup, validate
 from tppr.data.catalogue import Entry, Pixels
-from tppr.data.decoding import enlarge
+from tppr.data.decoding import Remarks, enlarge
 from tppr.data.images import Skipped, decode_each, warn_of_skipped
 from tppr.devices import pick_device
+from tppr.encoders.files import name_for
 from tppr.encoders.loading import load_encoder
 from tppr.errors import TpprError, name_some
 from tppr.heads.classifier import Classifier
@@ -39,6 +40,7 @@ class Predictor:
         name = str(backbone or card.backbone.name)
         if Path(name).is_absolute() and not Path(name).exists():
             raise TpprError(f"The backbone is not at '{name}'. Say where it is with --backbone.")
+        name = name_for(card.backbone, name)
         # Always fp32, so that a score is the same on every device.
         self.backbone = load_encoder(name, card.preprocessing.image_size, place, "fp32")
         self.backbone.check_is_that_of(card)
@@ -54,7 +56,8 @@ class Predictor:
         """Stream the readable images in order, and add the others to `skipped`."""
         meter = Meter(len(entries), listener, activity="Classifying")
         batch: list[tuple[Entry, Pixels]] = []
-        for entry, pixels in decode_each(entries, self.backbone.image_size):
+        remarks = Remarks(self.card.preprocessing.window)
+        for entry, pixels in decode_each(entries, self.backbone.image_size, remarks):
             if isinstance(pixels, Skipped):
                 skipped.append(pixels)
             else:
@@ -65,6 +68,7 @@ class Predictor:
                 batch = []
         if batch:
             yield from self._score_batch(batch)
+        remarks.log()
 
     @torch.no_grad()
     def _score_batch(self, batch: list[tuple[Entry, Pixels]]) -> list[Scored]:

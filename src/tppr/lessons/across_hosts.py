@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from tppr import hub
 from tppr.deployment.operator.coordinator import HEADER_BYTES, Coordinator, Refused
 from tppr.deployment.operator.delivery import deliver
 from tppr.deployment.operator.remote_sites import BeginAgain, RemoteSites
@@ -55,10 +56,12 @@ def learn(model: Path, coordinator: Coordinator, settings: Mapping[str, Any]) ->
 def _survey(lesson: Lesson, coordinator: Coordinator) -> dict[str, DataSummary]:
     """The summaries of the sites that have new images, in the order of their admission."""
     summaries: dict[str, DataSummary] = {}
+    backbone = lesson.federation.backbone.card
+    pinned = {"backbone": hub.at_revision(backbone.name, backbone.revision)}
 
     def order(site: str) -> bytes:
         survey = Survey(
-            settings=lesson.federation.config.as_table(),
+            settings=lesson.federation.config.as_table() | pinned,
             backbone_sha256=lesson.federation.backbone.sha256,
             number=coordinator.roster.numbers[site],
             jobs=[task.job for task in (lesson.card.tasks if lesson.card else []) if task.job],

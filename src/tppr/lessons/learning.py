@@ -24,11 +24,13 @@ def learn(
     sites: StrPath | Sequence[StrPath],
     *,
     settings: Mapping[str, Any] | None = None,
+    read: Mapping[str, Any] | None = None,
     progress: Listener | None = None,
 ) -> ModelInfo:
     """Teach the model in the folder `model`, new or not, one task: the images of `sites`.
 
     The model changes all at once or not at all. After an interruption, the same call resumes.
+    `read` settles an ambiguous layout of the sites.
     """
     folder, sources = Path(model), as_paths(sites)
     if not sources:
@@ -36,7 +38,7 @@ def learn(
     with workspace(folder) as work, ExitStack() as resources:
         lesson = Lesson(folder, settings or {}, work)
         taught, setup = set(lesson.history.digests.tolist()), lesson.federation.config.general
-        new = read_new_images(sources, lesson.known, taught, setup, resources, progress)
+        new = read_new_images(sources, lesson.known, taught, setup, resources, progress, read)
         if new.sites:
             lesson.teach(_LocalSites(lesson, new, work), progress)
         else:

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from tppr.assembly import Federation
+from tppr.encoders.files import name_for
 from tppr.errors import TpprError
 from tppr.federation.history import History
 from tppr.federation.loop import learn_task
@@ -76,7 +77,9 @@ class Lesson:
     def __init__(self, folder: Path, settings: Mapping[str, Any], work: Path) -> None:
         self._folder, self._checkpoint = folder, Checkpoint(work / _CHECKPOINT)
         self.card = card = find_card(folder)
-        self.federation = Federation(lesson_config(card, flatten(settings)))
+        config = lesson_config(card, flatten(settings))
+        pinned = name_for(card.backbone, config.general.backbone) if card else None
+        self.federation = Federation(config, pinned=pinned)
         self.history = History(torch.zeros(0, dtype=torch.int64), CalibrationSums.empty())
         self.known = card.class_names if card else []
         if card:
@@ -90,10 +93,12 @@ class Lesson:
 
     def job(self, task: Task, *images: object) -> str:
         """A hash of the model, its settings, and what identifies the sites' images."""
+        settings = as_in_format_1(self.federation.config.as_table()) | {"device": None}
+        settings.pop("window", None)  # it shows in the images' digests
         job = [
             self.card.sha256 if self.card else None,
             self.federation.backbone.sha256,
-            as_in_format_1(self.federation.config.as_table()) | {"device": None},
+            settings,
             task.class_names,
             *images,
         ]

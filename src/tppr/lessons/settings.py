@@ -19,6 +19,7 @@ _PRESETS = Presets("tppr.lessons.presets")
 _FIXED_AT_CREATION = (
     "method",
     "image_size",
+    "window",
     "seed",
     "model.prompts",
     "model.head",

@@ -54,6 +54,7 @@ MIGRATIONS = (
         },
         methods=("lander", "tppr"),
     ),
+    Migration(2, {"window": "legacy"}),
     Migration(2, {"model.head": "auto"}),
     Migration(2, {"frozen.readout": ""}, methods=("frozen",)),
 )

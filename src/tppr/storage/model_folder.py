@@ -15,6 +15,7 @@ import safetensors.torch
 from pydantic import BaseModel, Field
 
 from tppr.errors import TpprError
+from tppr.hub import COMMIT
 from tppr.records import Record, Tensors
 from tppr.settings_files import Flat, flatten
 from tppr.storage.documents import Document, Hex256
@@ -30,16 +31,23 @@ Part = Literal["classifier", "state", "history"]
 
 class BackboneCard(BaseModel):
     name: str
+    revision: str | None = Field(default=None, pattern=f"^{COMMIT}$")
+    """The hub's commit. None for a folder, and in format 1."""
     sha256: str
 
 
-class Preprocessing(BaseModel):
+class EncoderInput(BaseModel):
     """The whole RGB picture is resized to a square, scaled to [0, 1] and standardised."""
 
     image_size: int = Field(ge=1, le=1024)
     resample: Literal["bicubic"] = "bicubic"
     mean: list[float]
     std: list[float]
+
+
+class Preprocessing(EncoderInput):
+    window: str = "legacy"
+    """How deep pictures become 8 bits before that. Format 1 states none."""
 
 
 class TaskCard(BaseModel):
@@ -120,6 +128,7 @@ def settings_of(card: ModelCard) -> Flat:
         "method": card.method,
         "backbone": card.backbone.name,
         "image_size": card.preprocessing.image_size,
+        "window": card.preprocessing.window,
         "seed": card.seed,
         "min_count": card.min_count,
     }

@@ -32,9 +32,14 @@ class _Some:
 
 
 class Remarks:
-    def __init__(self, window: str = AUTO) -> None:
-        self._window = window
-        self._partial, self._blank = _Some(), _Some()
+    """On pictures that are read under `window`.
+
+    An ordinary picture that is blank owes nothing to our choices, so it needs `any_blank`.
+    """
+
+    def __init__(self, window: str = AUTO, any_blank: bool = False) -> None:
+        self.window, self._any_blank = window, any_blank
+        self._partial, self._blank, self._ordinary_blank = _Some(), _Some(), _Some()
         self._guessed = defaultdict[Window, _Some](_Some)
         self._other_ranges = _Some()
 
@@ -42,14 +47,22 @@ class Remarks:
         reading = picture.reading
         if reading.part:
             self._partial.add(f"{name} ({reading.part})")
-        if reading.is_deep and is_almost_blank(picture.pixels):
-            self._blank.add(name)
+        if (reading.is_deep or self._any_blank) and is_almost_blank(picture.pixels):
+            (self._blank if reading.is_deep else self._ordinary_blank).add(name)
         if reading.guessed:
             is_listed = reading.guessed in self._guessed or len(self._guessed) < _MOST_NAMED
             (self._guessed[reading.guessed] if is_listed else self._other_ranges).add(name)
 
+    @property
+    def ranges(self) -> list[Window]:
+        """The first few that were guessed."""
+        return list(self._guessed)
+
     def warnings(self) -> list[str]:
-        return [text for text in (self._on_parts(), self._on_ranges(), self._on_blanks()) if text]
+        texts = [self._on_parts(), self._on_ranges(), self._on_blanks()]
+        if self._ordinary_blank.count:
+            texts.append(f"Pictures that are almost blank: {self._ordinary_blank}.")
+        return list(filter(None, texts))
 
     def log(self) -> None:
         if len(self._guessed) == 1:
@@ -76,10 +89,10 @@ class Remarks:
     def _on_blanks(self) -> str | None:
         if not self._blank.count:
             return None
-        if self._window == LEGACY:
+        if self.window == LEGACY:
             cause = "This model keeps the older mapping that it was taught with, of all 16 bits."
             cure = "A new model would read them by the bits that they use."
         else:
-            cause = f"The window is '{self._window}'."
+            cause = f"The window is '{self.window}'."
             cure = "If that hides what is in them, teach a new model with another --window."
         return f"Deep pictures come out almost blank: {self._blank}. {cause} {cure}"

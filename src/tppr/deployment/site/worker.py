@@ -3,17 +3,18 @@
 import hmac
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from tppr import hub
 from tppr.assembly import Federation
-from tppr.config import Config, Setup, resolve, validate
+from tppr.config import Config, Setup, defaults_behind, resolve, validate
 from tppr.data.names import ClassIndex
 from tppr.data.sources import open_source
 from tppr.data.streams import ImagesChanged, ImageStream
@@ -40,6 +41,7 @@ from tppr.deployment.protocol.messages import (
 from tppr.deployment.site.folder import SiteFolder
 from tppr.deployment.site.store import SiteStore
 from tppr.devices import pick_device
+from tppr.encoders.files import pinned_to
 from tppr.errors import TpprError
 from tppr.federation.new_images import Split, read_new_images, splits
 from tppr.federation.roles import Site
@@ -53,8 +55,8 @@ from tppr.storage.model_folder import read_card, save_model, settings_of
 
 logger = logging.getLogger(__name__)
 
-Scorer = Callable[[Path, str, str], ScoreCounts]
-"""Tries a model folder on a source of images, on a device."""
+Scorer = Callable[[Path, str, str, Mapping[str, Any]], ScoreCounts]
+"""Tries a model folder on a source of images, on a device, under the options for reading."""
 
 _ORDERS = TypeAdapter[Order](Order)
 
@@ -68,6 +70,7 @@ class SiteOptions:
     backbone: str | None = None
     device: str = "auto"
     min_count: int = 1
+    read: Mapping[str, Any] = field(default_factory=dict)
 
     def sources(self) -> list[str]:
         """An emptied folder is no fault: a site may delete what it has taught."""
@@ -79,7 +82,7 @@ class SiteOptions:
         """Now, and not when the operator starts a task."""
         pick_device(validate(Setup, {"device": self.device, "min_count": self.min_count}).device)
         for source in filter(None, [*self.sources(), self.held_out]):
-            with open_source(source, maybe_one_class=True):
+            with open_source(source, maybe_one_class=True, read=self.read):
                 pass
 
 
@@ -162,11 +165,14 @@ class SiteWorker:
         options = self._options
         own = {"device": options.device, "min_count": max(options.min_count, settings["min_count"])}
         own |= {"backbone": options.backbone} if options.backbone else {}
-        return resolve(Setup, flatten(settings) | own, flags={})
+        stated = flatten(settings)  # an order that was kept on disk may be of an older format
+        return resolve(Setup, defaults_behind(stated), stated | own, flags={})
 
     def _assemble(self, settings: dict[str, Any], sha256: str) -> Federation:
         with _reported_as("backbone"):
-            federation = Federation(self._config(settings), serves=False)
+            config = self._config(settings)
+            pinned = pinned_to(config.general.backbone, sha256)
+            federation = Federation(config, serves=False, pinned=pinned)
             if federation.backbone.sha256 != sha256:
                 name = federation.backbone.name
                 raise TpprError(f"The backbone '{name}' has other weights than the server's.")
@@ -182,7 +188,13 @@ class SiteWorker:
         with _reported_as("images"):
             sources = self._options.sources()
             new = read_new_images(
-                sources, [], taught, federation.config.general, self._sources, None
+                sources,
+                [],
+                taught,
+                federation.config.general,
+                self._sources,
+                None,
+                self._options.read,
             )
         stream = new.sites.get(0)
         content = [new.class_names, new.digests, stream and stream.labels.tolist()]
@@ -253,8 +265,10 @@ class SiteWorker:
         if material and material.survey.backbone_sha256 == card.backbone.sha256:
             federation = material.federation
         else:
-            federation = self._assemble(settings_of(card), card.backbone.sha256)
-        card.backbone.name = federation.backbone.name
+            pinned = {"backbone": hub.at_revision(card.backbone.name, card.backbone.revision)}
+            federation = self._assemble(settings_of(card) | pinned, card.backbone.sha256)
+        own = federation.backbone.card
+        card.backbone.name, card.backbone.revision = own.name, own.revision
         save_model(self._folder.model, card, {part: under(part, tensors) for part in card.sha256})
         self._store.drop_orders()
         logger.info(
@@ -267,4 +281,6 @@ class SiteWorker:
             logger.warning("Nothing to evaluate on: this site was started without --held-out.")
             return ScoreCounts.zeros(len(read_card(self._folder.model).class_names))
         with _reported_as("images"):
-            return self._score_model(self._folder.model, options.held_out, options.device)
+            return self._score_model(
+                self._folder.model, options.held_out, options.device, options.read
+            )

@@ -1,0 +1,170 @@
+"""What `learn` would read from some sources, and what looks wrong with them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from tppr.data import copies
+from tppr.data.alike_names import alike_pairs
+from tppr.data.catalogue import Catalogue
+from tppr.data.decoding import AUTO, Remarks, checked_window
+from tppr.data.decoding.windows import Window
+from tppr.data.names import ClassIndex, tidy
+from tppr.data.scanning import Keeper, Scan, scan
+from tppr.data.sources import open_source
+from tppr.errors import TpprError, name_some
+from tppr.progress import Listener, Meter
+from tppr.storage.files import StrPath, as_paths
+from tppr.text import storable
+
+_SIDE = 224
+
+
+@dataclass(frozen=True)
+class SourceCheck:
+    source: str
+    layout: str
+    """How the source was understood, in a few words."""
+    classes: dict[str, int]
+    """Training images by class, without the skipped ones."""
+    test_split: str | None
+    """What the source calls its held-out split."""
+    test_images: int
+    skipped: dict[str, list[str]]
+    """Files by the reason for which they are neither taught nor scored."""
+    warnings: list[str]
+
+    def summary(self) -> str:
+        held = f"{self.test_images:,} in '{self.test_split}'" if self.test_images else "none"
+        return (
+            f"'{self.source}': {self.layout}. Classes: {len(self.classes):,}. "
+            f"Training images: {sum(self.classes.values()):,}. Held out: {held}."
+        )
+
+
+def check(
+    sources: StrPath | Sequence[StrPath],
+    *,
+    read: Mapping[str, Any] | None = None,
+    window: str = AUTO,
+    progress: Listener | None = None,
+) -> list[SourceCheck]:
+    """Read every image of the sources as `learn` would, with no model and no download.
+
+    `read` settles an ambiguous layout, and `window` maps pictures of more than 8 bits.
+    """
+    if not (names := as_paths(sources)):
+        raise TpprError("Give at least one source.")
+    try:
+        checker = Checker(_SIDE, checked_window(window), progress)
+    except ValueError as error:
+        raise TpprError(f"The window {error}; got {window!r}.") from error
+    with ExitStack() as resources:
+        catalogues = [
+            resources.enter_context(
+                open_source(name, True, read, listener=progress, quiet=True, download=False)
+            )
+            for name in names
+        ]
+        return [checker.check(*pair).report for pair in zip(names, catalogues, strict=True)]
+
+
+@dataclass(frozen=True)
+class Checked:
+    report: SourceCheck
+    train: Scan
+
+
+class Checker:
+    """Takes the sources of one lesson in turn, and compares each with those before it."""
+
+    def __init__(
+        self, side: int, window: str, listener: Listener | None, known: Sequence[str] = ()
+    ) -> None:
+        self._side, self._window, self._listener = side, window, listener
+        self._classes = ClassIndex(known, warn=lambda _: None)
+        self._earlier: list[tuple[str, Scan]] = []
+        self._ranges: dict[Window, str] = {}
+
+    def check(self, source: str, catalogue: Catalogue, keep: Keeper | None = None) -> Checked:
+        """`keep` is shown the training pictures."""
+        total, remarks = len(catalogue.train) + len(catalogue.test), Remarks(self._window, True)
+        meter = Meter(total, self._listener, activity=f"Reading {source}")
+        train = scan(catalogue.train, self._side, remarks, meter, keep)
+        test = scan(catalogue.test, self._side, remarks, meter)
+        if not train.readable and not test.readable:
+            cause = f" {name_some(train.skipped, 3)}" if train.skipped else ""
+            raise TpprError(f"The site '{source}' has no readable image.{cause}")
+
+        counts = catalogue.counts(train.readable[~train.is_copy()])
+        warnings = [
+            *catalogue.notes.warnings,
+            *_on_what_is_not_taught(catalogue, counts),
+            *self._on_names(list(counts)),
+            *copies.within_training(train, catalogue.class_names),
+            *copies.between(test, train, "Images in both splits, which flatter the scores"),
+            *self._on_earlier_sources(train),
+            *remarks.warnings(),
+            *self._on_ranges(source, remarks.ranges),
+        ]
+        self._earlier.append((source, train))
+        report = SourceCheck(
+            source=storable(source),
+            layout=storable(_layout(catalogue, remarks.ranges)),
+            classes={tidy(name): count for name, count in counts.items()},
+            test_split=catalogue.test_split and storable(catalogue.test_split),
+            test_images=len(test.readable),
+            skipped=_by_reason(catalogue, train, test),
+            warnings=list(map(storable, warnings)),
+        )
+        return Checked(report, train)
+
+    def _on_names(self, names: list[str]) -> Iterator[str]:
+        known = len(self._classes.names)
+        for name in names:
+            self._classes.add(name)
+        new = set(self._classes.names[known:])
+        pairs = [f"{a!r} and {b!r}" for a, b in alike_pairs(self._classes.names) if b in new]
+        if pairs:
+            yield f"Classes with near-identical names, which stay apart: {name_some(pairs, 5)}"
+
+    def _on_earlier_sources(self, train: Scan) -> Iterator[str]:
+        for source, earlier in self._earlier:
+            finding = f"Duplicates of images in '{source}', which a lesson teaches once"
+            yield from copies.between(train, earlier, finding)
+
+    def _on_ranges(self, source: str, ranges: list[Window]) -> Iterator[str]:
+        others = [(other, name) for other, name in self._ranges.items() if other not in ranges]
+        if ranges and others:
+            yield (
+                f"Deep pictures were read as {ranges[0]} in '{source}', but as {others[0][0]} in "
+                f"'{others[0][1]}'. If the devices are alike, give their range as --window."
+            )
+        self._ranges |= dict.fromkeys(ranges, source)
+
+
+def _layout(catalogue: Catalogue, ranges: list[Window]) -> str:
+    parts = [catalogue.layout]
+    for name, count in catalogue.notes.unused_splits.items():
+        parts.append(f"'{name}' ({count:,}) is neither taught nor scored")
+    if len(ranges) == 1:
+        parts.append(f"deep pictures read as {ranges[0]}")
+    return "; ".join(parts)
+
+
+def _on_what_is_not_taught(catalogue: Catalogue, counts: dict[str, int]) -> Iterator[str]:
+    if not catalogue.train:
+        yield "It has no training images, so it can only be evaluated on."
+    if lost := [name for name in catalogue.counts(catalogue.train) if name not in counts]:
+        yield f"All training images of these classes are skipped: {name_some(lost)}"
+
+
+def _by_reason(catalogue: Catalogue, train: Scan, test: Scan) -> dict[str, list[str]]:
+    found = {reason: list(map(storable, own)) for reason, own in catalogue.notes.left_out.items()}
+    for image in train.skipped + test.skipped:
+        reason = image.reason.partition(" (")[0]  # without figures that differ from file to file
+        found.setdefault(reason, []).append(storable(image.name))
+    if duplicates := train.readable[train.is_copy()]:
+        found["a duplicate"] = [storable(entry.name) for entry in duplicates]
+    return found

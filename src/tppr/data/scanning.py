@@ -1,0 +1,47 @@
+"""The first reading of a split: which of its images can be read, and which are copies."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tppr.data.catalogue import Entries, Pixels
+from tppr.data.decoding import Remarks
+from tppr.data.images import Skipped, decode_each, digest_of
+from tppr.progress import Meter
+
+Keeper = Callable[[int, Pixels], None]
+"""Is shown each picture with its digest, before the pixels are let go."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    readable: Entries
+    digests: NDArray[np.int64]
+    skipped: list[Skipped]
+
+    def firsts(self) -> NDArray[np.intp]:
+        """For each readable image, the row at which its picture first occurs."""
+        _, first, picture = np.unique(self.digests, return_index=True, return_inverse=True)
+        return first[picture]
+
+    def is_copy(self) -> NDArray[np.bool_]:
+        return np.not_equal(self.firsts(), np.arange(len(self.digests)))
+
+
+def scan(
+    entries: Entries, side: int, remarks: Remarks, meter: Meter, keep: Keeper | None = None
+) -> Scan:
+    rows, digests, skipped = array("q"), array("q"), []
+    for row, (_, pixels) in enumerate(decode_each(entries, side, remarks)):
+        meter.advance(1)
+        if isinstance(pixels, Skipped):
+            skipped.append(pixels)
+            continue
+        rows.append(row)
+        digests.append(digest_of(pixels))
+        if keep:
+            keep(digests[-1], pixels)
+    return Scan(entries[np.asarray(rows, np.int64)], np.asarray(digests, np.int64), skipped)

@@ -9,7 +9,7 @@ LOWEST ?= .venv-lowest
 install: $(INSTALLED)
 
 demo: $(INSTALLED)
-	$(BIN)/tppr run --preset demo --out runs/demo
+	$(BIN)/tppr compare demo --jobs 2 --out runs/first-look
 
 # Each worker imports torch and builds its own tiny models, so many would not pay.
 test: $(INSTALLED)

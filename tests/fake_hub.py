@@ -5,6 +5,7 @@ import shutil
 import socket
 from fnmatch import fnmatch
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -37,16 +38,24 @@ class FakeHub:
             return self._from_cache(
                 name, revision=revision, allow_patterns=allow_patterns, **options
             )
-        self.requests.append((name, revision))
         if not self.reachable:
+            self.requests.append((name, revision))
             raise ConnectionError("no network")
         commit = revision or self._newest[name]
+        files = [
+            file
+            for file in self._uploads[name, commit].iterdir()
+            if any(fnmatch(file.name, pattern) for pattern in allow_patterns)
+        ]
+        if options.get("dry_run"):
+            sizes = (file.stat().st_size for file in files)
+            return [SimpleNamespace(file_size=size, will_download=True) for size in sizes]
+        self.requests.append((name, revision))
         repository = self.cache / f"models--{name.replace('/', '--')}"
         snapshot = repository / "snapshots" / commit
         snapshot.mkdir(parents=True, exist_ok=True)
-        for file in self._uploads[name, commit].iterdir():
-            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
-                shutil.copyfile(file, snapshot / file.name)
+        for file in files:
+            shutil.copyfile(file, snapshot / file.name)
         if revision is None:
             (repository / "refs").mkdir(exist_ok=True)
             (repository / "refs/main").write_text(commit)

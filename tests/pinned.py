@@ -59,7 +59,7 @@ _SHARED = {
 _ON_BOTH = "finetune joint lwf ewc target mfcl lander fedprok fedweit dddr".split()  # noqa: SIM905
 _ON_RESNET = {"backbone": "resnet18", "tasks": 2, "beta": "iid", "train.batch": 8}
 
-CASES = {name: {"method": name} for name in [*_ON_BOTH, "frozen", "moments", "tppr"]}
+CASES = {name: {"method": name} for name in [*_ON_BOTH, "frozen", "totals", "moments", "tppr"]}
 CASES |= {f"{name}-resnet": {"method": name} | _ON_RESNET for name in _ON_BOTH}
 CASES |= {
     "frozen-wide": {"method": "frozen", "frozen.random_features": 24, "statistics.cosine": True},

@@ -19,9 +19,9 @@ def cache(tmp_path, monkeypatch):
 def passes(monkeypatch):
     counts, forward = [], PromptedViT.forward
 
-    def counting(backbone, inputs, *more):
+    def counting(backbone, inputs, *more, **named):
         counts.append(len(inputs))
-        return forward(backbone, inputs, *more)
+        return forward(backbone, inputs, *more, **named)
 
     monkeypatch.setattr(PromptedViT, "forward", counting)
     return counts

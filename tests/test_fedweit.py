@@ -3,7 +3,6 @@ import torch
 from helpers import Federation, features_of, stream
 from torch.testing import assert_close
 
-from tppr.adapters.layers import Layers
 from tppr.encoders.resnet import ResNet18
 from tppr.federation.averaging import Update
 from tppr.methods.fedweit import BaseUpdate
@@ -25,7 +24,7 @@ def test_layers_hold_the_whole_body(backbone, on_resnet, channels):
 
 
 def test_a_vit_s_channel_is_one_dimension_of_a_block_s_prompts(backbone):
-    layers = Layers(network_on(backbone, ModelSettings(prompts=2)))
+    layers = network_on(backbone, ModelSettings(prompts=2)).adapter.layers
     by_channel = torch.arange(96.0)
     spread = layers.to_body(layers.spread(by_channel), torch.zeros(0))
     assert torch.equal(spread, by_channel.view(3, 1, 32).expand(3, 2, 32))

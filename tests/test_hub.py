@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 from fake_hub import FakeHub
 
@@ -81,3 +83,14 @@ def test_a_model_that_is_nowhere_points_to_the_way_of_carrying_it(hub):
     hub.reachable = False
     with pytest.raises(TpprError, match=r"no network.*docs/offline\.md"):
         locate(NAME, FILES)
+
+
+def test_a_large_download_is_announced_with_its_size(hub, tmp_path, caplog):
+    (folder := tmp_path / "large").mkdir()
+    (folder / "config.json").write_text("{}")
+    (folder / "model.safetensors").write_bytes(bytes(2_500_000))
+    hub.upload("owner/large", folder)
+    with caplog.at_level(logging.INFO):
+        for patterns in (["config.json"], ["*.safetensors"], ["*.safetensors"]):
+            locate("owner/large", patterns)
+    assert caplog.messages == ["Downloading 'owner/large', 2.5 MB. It is kept for later."]

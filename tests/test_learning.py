@@ -68,7 +68,7 @@ def test_the_story(learn_settings, tmp_path, caplog, method):
         moved, write_classes(tmp_path / "test", dict.fromkeys(COLOURS, 4), first=100)
     )
     assert (result.images, result.unknown_classes) == (20, {"white": 4})
-    assert result.accuracy >= (100 if method in ("frozen", "moments") else 60)
+    assert result.accuracy >= (100 if method in ("frozen", "moments", "totals") else 60)
 
 
 @pytest.mark.parametrize("method", TEACHABLE)

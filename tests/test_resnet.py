@@ -84,7 +84,7 @@ def test_a_model_of_several_bodies_exports(narrow, tmp_path):
 
 @pytest.mark.parametrize("method", sorted(all_methods().keys() - ON_RESNET))
 def test_prompt_methods_refuse_it(method):
-    with pytest.raises(tppr.TpprError, match="needs a pretrained ViT"):
+    with pytest.raises(tppr.TpprError, match=r"needs .*pretrained.*These methods fit it: dddr"):
         resolve(RunSettings, flags={"data": "digits", "method": method, "backbone": "ResNet-18"})
 
 

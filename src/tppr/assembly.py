@@ -1,7 +1,7 @@
 """Put a method, a backbone and their settings together, for simulating and for teaching alike."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from tppr.heads.classifier import Classifier
 from tppr.methods import check_fit, find_method
 from tppr.records import Record, Tensors
 from tppr.storage.checkpoint import Checkpoint, Position
+from tppr.storage.feature_cache import FeatureCache
 from tppr.storage.memories import Memories, flat_memories, memories_in
 from tppr.storage.model_folder import ModelCard, Preprocessing, TaskCard
 
@@ -56,6 +57,12 @@ class Federation:
             self.server = self.method.server(config.method, common)
         self.make_site = partial(self.method.site, config.method, common)
         self.memories: Memories = {}
+
+    def cache_features(self) -> None:
+        """Keep on disk, from now on, the features of images that pass without prompts."""
+        backbone = self.backbone
+        identity = backbone.sha256, backbone.preprocessing.model_dump(), backbone.arithmetic
+        backbone.cache = cache(lambda readout: FeatureCache(*identity, *readout))
 
     def transport(
         self, task: Task, shards: Sequence[Shard], traffic: Traffic
@@ -93,7 +100,9 @@ class Federation:
         self.memories = checkpoint.memories(device)
         return checkpoint.position(server.state_type, server.briefing_type, device)
 
-    def card(self, tasks: list[TaskCard], **more: Any) -> ModelCard:
+    def card(
+        self, tasks: list[TaskCard], temperature: float | None = None, **more: Any
+    ) -> ModelCard:
         return ModelCard(
             backbone=self.backbone.card,
             preprocessing=Preprocessing(
@@ -104,5 +113,6 @@ class Federation:
             min_count=self.config.general.min_count,
             settings=self.config.method.model_dump(),
             tasks=tasks,
+            temperature=1.0 if self.method.calibrates_itself else temperature,
             **more,
         )

@@ -47,7 +47,8 @@ class Setup(Section):
     device: Annotated[DeviceName, AnyCase] = "auto"
     """The default takes a GPU if there is one."""
     precision: Annotated[Precision, AnyCase] = "auto"
-    """Of the backbone's matrix products. "auto" is bf16 on a GPU that has it, else fp32."""
+    """Of the backbone's matrix products. "auto" is bf16 on a GPU that has it, else fp32.
+    "int8" is for a ViT that is not trained."""
 
 
 class RunSettings(Setup, DataSettings):
@@ -109,6 +110,8 @@ def resolve(kind: type[General], *layers: Flat, flags: Flat) -> Config[General]:
     for key in sorted(flags.keys() & known - {*keys_of(kind), *keys_of(method.settings)}):
         logger.warning("The method '%s' has no setting '%s'; it is ignored.", name, key)
     general = validate(kind, merged).model_copy(update=method.protocol)
+    if general.precision == "int8" and method.need is not kinds.Need.PRETRAINED:
+        raise TpprError(f"The method '{name}' trains, which precision = int8 does not allow.")
     return Config(general, validate(method.settings, merged))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from tppr.errors import TpprError
 
 DeviceName = Literal["auto", "cpu", "cuda", "mps"]
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "int8"]
 
 
 def pick_device(name: DeviceName) -> torch.device:

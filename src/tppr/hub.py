@@ -4,17 +4,23 @@ A model's name may pin a commit, as `owner/name@commit`. A model that is in the 
 request, since behind a firewall even asking is slow or forbidden.
 """
 
+import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from rich.filesize import decimal
 
 from tppr.errors import TpprError, first_line
+
+logger = logging.getLogger(__name__)
 
 Kind = Literal["model", "dataset"]
 
 COMMIT = "[0-9a-f]{40}"
+_BYTES_WORTH_TELLING = 10**6
 _REPOSITORY_NAME = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)(?:@({COMMIT}))?")
 
 
@@ -105,14 +111,20 @@ def _cached(name: str, patterns: list[str], kind: Kind = "model") -> Path | None
 
 def _download(name: str, patterns: list[str], kind: Kind) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
 
     repository, revision = split_revision(name)
+    wanted: dict[str, Any] = {"repo_type": kind, "revision": revision, "allow_patterns": patterns}
     try:
-        return Path(
-            snapshot_download(
-                repository, repo_type=kind, revision=revision, allow_patterns=patterns
-            )
-        )
+        files = snapshot_download(repository, dry_run=True, tqdm_class=Silent, **wanted)
+        size = sum(file.file_size for file in files if file.will_download)
+        if size >= _BYTES_WORTH_TELLING:
+            logger.info("Downloading '%s', %s. It is kept for later.", repository, decimal(size))
+        return Path(snapshot_download(repository, **wanted))
     except Exception as error:  # the hub client passes on its HTTP library's own exceptions
         noun = "model" if kind == "model" else "data set"
         raise TpprError(

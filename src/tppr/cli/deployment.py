@@ -133,6 +133,7 @@ def sites(folder: Federation, style: Style = "table") -> None:
 @federation.command()
 def learn(
     folder: Federation,
+    preset: options.LessonPreset = None,
     method: options.Method = None,
     backbone: options.Backbone = None,
     image_size: options.ImageSize = None,
@@ -156,6 +157,7 @@ def learn(
 
     settings = options.given_settings(
         assignments,
+        preset=preset,
         method=method,
         backbone=backbone,
         image_size=image_size,

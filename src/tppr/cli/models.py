@@ -27,6 +27,7 @@ def learn(
             "--site", metavar="SOURCE", help="A site's folder, archive or table; may be repeated."
         ),
     ],
+    preset: options.LessonPreset = None,
     method: options.Method = None,
     backbone: options.Backbone = None,
     image_size: options.ImageSize = None,
@@ -39,13 +40,14 @@ def learn(
 ) -> None:
     """Create a model from the sites' images, or teach it more.
 
-    A new model uses the method moments on facebook/dinov2-small at 112 px. An existing one keeps
-    its settings. After an interruption, the same command resumes.
+    A new model uses the method totals, which trains nothing and cannot forget. An existing one
+    keeps its settings. After an interruption, the same command resumes.
     """
     from tppr.cli.display import showing_progress
 
     settings = options.given_settings(
         assignments,
+        preset=preset,
         method=method,
         backbone=backbone,
         image_size=image_size,
@@ -117,10 +119,18 @@ def info(model: Model) -> None:
 def export(
     model: Model,
     onnx: Annotated[Path, flag("FILE", "The ONNX file to write.")],
+    int8: Annotated[
+        bool | None,
+        typer.Option(
+            "--int8/--fp32",
+            help="8-bit products take a quarter of the space. By default, as the model was taught.",
+            show_default=False,
+        ),
+    ] = None,
     backbone: Weights = None,
 ) -> None:
     """Write the whole model as one ONNX file."""
-    tppr.export(model, onnx, backbone=backbone)
+    tppr.export(model, onnx, backbone=backbone, int8=int8)
     typer.echo(f"Wrote {onnx}")
 
 

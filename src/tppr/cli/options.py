@@ -11,7 +11,8 @@ def flag(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
-Method = Annotated[str | None, flag("NAME", "The learning method, such as moments or tppr.")]
+Method = Annotated[str | None, flag("NAME", "The learning method, such as totals or tppr.")]
+LessonPreset = Annotated[str | None, flag("NAME", "For a new model: fast, default or best.")]
 Backbone = Annotated[str | None, flag("NAME_OR_FOLDER", "A pretrained image encoder.")]
 ImageSize = Annotated[int | None, flag("N", "Input side in pixels; a multiple of the patch size.")]
 Rounds = Annotated[int | None, flag("N", "Training rounds in each task.")]

@@ -59,8 +59,10 @@ def model_summary(info: ModelInfo) -> Group:
         )
         for own in info.classes
     )
+    preset = f"   Preset: {printable(info.preset)}" if info.preset else ""
     facts = (
-        f"Method: {info.method}, on {printable(info.backbone)} at {info.image_size} px\n"
+        f"Method: {info.method}, on {printable(info.backbone)} at {info.image_size} px"
+        f"{' in int8' if info.int8 else ''}{preset}\n"
         f"Classes: {len(info.classes)}   Lessons: {info.tasks}   "
         f"Scores: {'calibrated' if info.calibrated else 'not calibrated'}   "
         f"Previous version: {'kept' if info.can_restore else 'none'}"

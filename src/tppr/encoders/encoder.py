@@ -49,6 +49,8 @@ class Encoder(nn.Module, ABC):
     """Of the large products. Bodies and features stay fp32."""
     pixel_mean: Tensor
     pixel_std: Tensor
+    int8 = False
+    """Whether a processor makes those products in 8 bits instead."""
     sites_share_passes = False
     cache: Callable[[Readout], Cache] | None = None
     """Stands between `features` and its work where the body is empty."""
@@ -56,6 +58,11 @@ class Encoder(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return self.pixel_mean.device
+
+    @property
+    def arithmetic(self) -> torch.dtype:
+        """What the large products are made in, on this device."""
+        return torch.int8 if self.int8 and self.device.type == "cpu" else self.dtype
 
     @property
     def no_prompts(self) -> Tensor:
@@ -74,7 +81,7 @@ class Encoder(nn.Module, ABC):
     @property
     def card(self) -> BackboneCard:
         name, revision = hub.split_revision(self.name)[0], hub.revision_of(self.name)
-        return BackboneCard(name=name, revision=revision, sha256=self.sha256)
+        return BackboneCard(name=name, revision=revision, sha256=self.sha256, int8=self.int8)
 
     @property
     def preprocessing(self) -> EncoderInput:

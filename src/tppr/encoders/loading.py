@@ -8,10 +8,16 @@ from tppr.encoders.kinds import FROM_SCRATCH, FUSED_VIT, kind_of
 from tppr.encoders.resnet import ResNet18
 from tppr.encoders.vit import PromptedViT
 from tppr.encoders.vit_checkpoint import read_pretrained
+from tppr.errors import TpprError
 
 
 def load_encoder(name: str, image_size: int, device: torch.device, precision: Precision) -> Encoder:
     kind, dtype = kind_of(name), pick_dtype(precision, device)
+    if precision == "int8":
+        check_has_int8(name)
+        from tppr.encoders.vit_int8 import Int8ViT
+
+        return Int8ViT(read_pretrained(name), image_size).to(device)
     if kind is FROM_SCRATCH:
         return ResNet18(image_size, dtype).to(device)
     if kind is FUSED_VIT:
@@ -19,6 +25,17 @@ def load_encoder(name: str, image_size: int, device: torch.device, precision: Pr
     from tppr.encoders.transformers_model import TransformersEncoder
 
     return TransformersEncoder(name, image_size, dtype).to(device)
+
+
+def has_int8(name: str) -> bool:
+    return kind_of(name) is FUSED_VIT
+
+
+def check_has_int8(name: str) -> None:
+    if not has_int8(name):
+        raise TpprError(
+            f"Only a ViT or DINOv2 has an int8 form, and '{name}' is {kind_of(name).description}."
+        )
 
 
 def own_image_size(name: str) -> int | None:

@@ -1,9 +1,10 @@
 """Which activations of an encoder make up an image's features."""
 
 import re
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
+from pydantic import AfterValidator
 from torch import Tensor
 
 Pooling = Literal["class", "mean"]
@@ -31,6 +32,10 @@ def parse_readout(text: str) -> Readout:
             raise ValueError("must list poolings and depths, such as 'class 12, mean 6'")
         taps.append(Tap("class" if found[1] == "class" else "mean", int(found[2])))
     return tuple(dict.fromkeys(taps))
+
+
+ReadoutText = Annotated[str, AfterValidator(lambda text: ", ".join(map(str, parse_readout(text))))]
+"""A readout as a setting, in one spelling."""
 
 
 def readout_as_tensor(readout: Readout) -> Tensor:

@@ -1,4 +1,4 @@
-"""How long a run will take here, from its listing alone: before any image is decoded."""
+"""How long a run or a lesson will take here, from its counts of images and a short trial."""
 
 import logging
 import time
@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 # A run that is over within so many trials is not worth timing.
 _TRIALS_WORTH_A_FORECAST = 50
+# Leaves room for the work around the passes.
+_SHORT_SECONDS = 40
 _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60))
 
 
@@ -36,9 +38,20 @@ def announce_time(federation: Federation, catalogue: Catalogue) -> None:
     seconds = passes * _seconds_per_pass(backbone, _trains(federation))
     seconds += sum(server.other_seconds(task, settings.clients) for task in tasks)
     logger.info(
-        "Expected time for the whole run on this %s: about %s.",
-        *("processor" if backbone.device.type == "cpu" else "GPU", roughly(seconds)),
+        "Expected time for the whole run on this %s: about %s.", _place(backbone), roughly(seconds)
     )
+
+
+def announce_lesson_time(federation: Federation, task: Task, images: int, sites: int) -> None:
+    server, backbone = federation.server, federation.backbone
+    seconds = server.cost(task, images) * _seconds_per_pass(backbone, _trains(federation))
+    seconds += server.other_seconds(task, sites)
+    span = "under a minute" if seconds < _SHORT_SECONDS else f"about {roughly(seconds)}"
+    logger.info("Expected time for the lesson on this %s: %s.", _place(backbone), span)
+
+
+def _place(backbone: Encoder) -> str:
+    return "processor" if backbone.device.type == "cpu" else "GPU"
 
 
 def first_scored_anew(federation: Federation, task: Task) -> int:
@@ -70,9 +83,9 @@ def _seconds_per_pass(backbone: Encoder, trains: bool) -> float:
         weights = network_on(backbone, ModelSettings()).adapter.new_weights(stream)
     body = weights[BODY].requires_grad_(trains)
     images = torch.rand(backbone.images_per_pass, 3, 8, 8, generator=stream)
-    for _ in range(2):
+    for trial in (images[:2], images):
         started = time.monotonic()
-        (features,) = backbone.training_features([[backbone.prepare(images)]], [weights])
+        (features,) = backbone.training_features([[backbone.prepare(trial)]], [weights])
         outcome = torch.autograd.grad(features.square().sum(), body)[0] if trains else features
         outcome.cpu()
     return (time.monotonic() - started) / ((1 + trains) * len(images))

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from functools import cache, partial
+from functools import partial
 from importlib.metadata import version
 from statistics import fmean
 
@@ -24,7 +24,6 @@ from tppr.records import Record
 from tppr.reporting import metrics
 from tppr.storage.checkpoint import Position
 from tppr.storage.documents import Document
-from tppr.storage.feature_cache import FeatureCache
 from tppr.storage.model_folder import TaskCard, save_model
 from tppr.storage.results import Results, TaskResult
 from tppr.storage.run_folder import RunFolder
@@ -57,9 +56,7 @@ class Simulation:
         self._scenario = Scenario(dataset, federation.config.general)
         self._clock = started
         if federation.config.general.cache:
-            backbone = self._backbone
-            identity = backbone.sha256, backbone.preprocessing.model_dump(), backbone.dtype
-            backbone.cache = cache(lambda readout: FeatureCache(*identity, *readout))
+            federation.cache_features()
         self._account = _Account(
             weights_sha256=self._backbone.sha256, data_fingerprint=dataset.fingerprint()
         )

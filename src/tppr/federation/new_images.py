@@ -18,6 +18,7 @@ from tppr.data.read_options import Read
 from tppr.data.sources import open_source
 from tppr.data.streams import ImageStream, KeptPictures, mapped, stream_of
 from tppr.errors import TpprError, name_some
+from tppr.federation.roles import Method
 from tppr.federation.task import Shard
 from tppr.federation.withholding import shareable_rows
 from tppr.progress import Listener
@@ -120,11 +121,13 @@ def _without(stream: ImageStream, digests: Tensor) -> ImageStream:
 
 
 def splits(
-    site: int, stream: ImageStream, setup: Reading, mapped_in: Path | None
+    site: int, stream: ImageStream, setup: Reading, method: Method, folder: Path
 ) -> dict[Split, Shard]:
-    """With `mapped_in`, the pixels are decoded once into a file in that folder."""
-    order, kept = hold_out(stream.labels, setup.min_count, setup.seed, site)
-    data: Images = stream[order] if mapped_in is None else mapped(stream[order], mapped_in)
+    """Unless the method streams them, the pixels are decoded once into a file in `folder`."""
+    order, kept = torch.arange(len(stream)), len(stream)
+    if not method.calibrates_itself:
+        order, kept = hold_out(stream.labels, setup.min_count, setup.seed, site)
+    data: Images = stream[order] if method.streams else mapped(stream[order], folder)
     parts: dict[Split, Images] = {"all": data, "train": data[:kept], "held_out": data[kept:]}
     return {name: Shard(site, part) for name, part in parts.items()}
 

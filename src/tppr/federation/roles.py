@@ -140,6 +140,8 @@ class Method:
     """Of the encoder. By default prompts, or with `on_resnet` anything that trains."""
     streams: bool = False
     """Whether sites only pass over their images in order. If not, `learn` maps them from a file."""
+    calibrates_itself: bool = False
+    """Whether its logits are calibrated as they are. If not, `learn` holds images out for that."""
 
     @property
     def need(self) -> Need:

@@ -4,6 +4,7 @@ Shapes: B images, D width, N classes.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -52,6 +53,14 @@ class Sums(Record):
             F.pad(self.class_sums, (0, 0, 0, more)) + later.class_sums,
             self.second_moment + later.second_moment,
         )
+
+    def spread(self, labels: Sequence[int], classes: int) -> "Sums":
+        """These rows as those of `labels`, among so many classes."""
+        counts, class_sums = (
+            own.new_zeros(classes, *own.shape[1:]).index_copy_(0, torch.tensor(labels), own)
+            for own in (self.counts, self.class_sums)
+        )
+        return Sums(counts, class_sums, self.second_moment)
 
     @property
     def images(self) -> float:

@@ -13,7 +13,7 @@ from tppr.config import Setup, validate
 from tppr.data.catalogue import Entry, Pixels
 from tppr.data.decoding import Remarks, enlarge
 from tppr.data.images import Skipped, decode_each, warn_of_skipped
-from tppr.devices import pick_device
+from tppr.devices import Precision, pick_device
 from tppr.encoders.files import name_for
 from tppr.encoders.loading import load_encoder
 from tppr.errors import TpprError, name_some
@@ -30,7 +30,10 @@ class Scored(NamedTuple):
 
 
 class Predictor:
-    def __init__(self, model: StrPath, backbone: StrPath | None, device: str) -> None:
+    def __init__(
+        self, model: StrPath, backbone: StrPath | None, device: str, int8: bool | None = None
+    ) -> None:
+        """`int8` overrules the precision that the model was taught in."""
         self.folder = Path(model)
         self.card = card = read_card(self.folder)
         place = pick_device(validate(Setup, {"device": device}).device)
@@ -41,8 +44,14 @@ class Predictor:
         if Path(name).is_absolute() and not Path(name).exists():
             raise TpprError(f"The backbone is not at '{name}'. Say where it is with --backbone.")
         name = name_for(card.backbone, name)
-        # Always fp32, so that a score is the same on every device.
-        self.backbone = load_encoder(name, card.preprocessing.image_size, place, "fp32")
+        if int8 and self.classifier.prompts.numel():
+            raise TpprError(
+                f"A model of {card.method} has no int8 form, since that method trains its encoder."
+            )
+        int8 = card.backbone.int8 if int8 is None else int8
+        # Never bf16, which would make a score depend on the device.
+        precision: Precision = "int8" if int8 else "fp32"
+        self.backbone = load_encoder(name, card.preprocessing.image_size, place, precision)
         self.backbone.check_is_that_of(card)
 
     def probabilities(self, features_under: Callable[..., Tensor]) -> Tensor:

@@ -29,6 +29,8 @@ class ModelInfo:
     tasks: int
     calibrated: bool
     can_restore: bool
+    preset: str | None = None
+    int8: bool = False
 
 
 def info(model: StrPath) -> ModelInfo:
@@ -50,4 +52,6 @@ def info(model: StrPath) -> ModelInfo:
         tasks=len(card.tasks),
         calibrated=card.temperature is not None,
         can_restore=card.previous is not None,
+        preset=card.preset,
+        int8=card.backbone.int8,
     )

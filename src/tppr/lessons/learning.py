@@ -7,6 +7,7 @@ from typing import Any
 
 from tppr.assembly import Federation
 from tppr.errors import TpprError
+from tppr.experiments.forecast import announce_lesson_time
 from tppr.federation.new_images import NewImages, Split, read_new_images, splits
 from tppr.federation.task import Task
 from tppr.federation.transport import Traffic, Transport
@@ -23,24 +24,30 @@ def learn(
     model: StrPath,
     sites: StrPath | Sequence[StrPath],
     *,
+    preset: str | None = None,
     settings: Mapping[str, Any] | None = None,
     read: Mapping[str, Any] | None = None,
     progress: Listener | None = None,
 ) -> ModelInfo:
     """Teach the model in the folder `model`, new or not, one task: the images of `sites`.
 
-    The model changes all at once or not at all. After an interruption, the same call resumes.
+    A new model takes the `preset` "fast", "default" or "best", under any `settings`.
     `read` settles an ambiguous layout of the sites.
+
+    The model changes all at once or not at all. After an interruption, the same call resumes.
     """
     folder, sources = Path(model), as_paths(sites)
     if not sources:
         raise TpprError("Give at least one site.")
+    flags = {**(settings or {}), **({"preset": preset} if preset else {})}
     with workspace(folder) as work, ExitStack() as resources:
-        lesson = Lesson(folder, settings or {}, work)
+        lesson = Lesson(folder, flags, work)
         taught, setup = set(lesson.history.digests.tolist()), lesson.federation.config.general
         new = read_new_images(sources, lesson.known, taught, setup, resources, progress, read)
         if new.sites:
-            lesson.teach(_LocalSites(lesson, new, work), progress)
+            local = _LocalSites(lesson, new, work)
+            announce_lesson_time(lesson.federation, local.task, len(new.digests), len(new.sites))
+            lesson.teach(local, progress)
         else:
             lesson.teach_nothing()
     return info(folder)
@@ -61,8 +68,8 @@ class _LocalSites:
         labels = [(site, stream.labels.tolist()) for site, stream in new.sites.items()]
         self.job = lesson.job(self.task, self.digests, labels)
         self._federation = federation = lesson.federation
-        setup, mapped_in = federation.config.general, None if federation.method.streams else work
-        self._sites = [splits(site, own, setup, mapped_in) for site, own in new.sites.items()]
+        setup, method = federation.config.general, federation.method
+        self._sites = [splits(site, own, setup, method, work) for site, own in new.sites.items()]
         self.held = sum(len(site["held_out"].data) for site in self._sites)
 
     def transport(self, federation: Federation, task: Task, split: Split) -> Transport:

@@ -77,7 +77,7 @@ class Lesson:
     def __init__(self, folder: Path, settings: Mapping[str, Any], work: Path) -> None:
         self._folder, self._checkpoint = folder, Checkpoint(work / _CHECKPOINT)
         self.card = card = find_card(folder)
-        config = lesson_config(card, flatten(settings))
+        config, self._preset = lesson_config(card, flatten(settings))
         pinned = name_for(card.backbone, config.general.backbone) if card else None
         self.federation = Federation(config, pinned=pinned)
         self.history = History(torch.zeros(0, dtype=torch.int64), CalibrationSums.empty())
@@ -131,7 +131,7 @@ class Lesson:
                 if position.briefing is not None:
                     self._checkpoint.save(position, account, self.federation.memories)
                     meter.begin(f"Round {min(position.rounds_done + 1, rounds)}/{rounds}")
-            meter.begin("Calibrating", cost)
+            meter.begin("Calibrating" if sites.held else "Finishing", cost)
             state, calibration = position.state, self.history.calibration
             if sites.held:
                 calibration = sites.calibrate(server.classifier(state), calibration)
@@ -170,6 +170,7 @@ class Lesson:
         card = federation.card(
             [*(before.tasks if before else []), task],
             temperature=calibration.temperature(),
+            preset=self._preset,
             previous=before and without_previous(before),
         )
         digests = torch.cat([self.history.digests, torch.tensor(sites.digests, dtype=torch.int64)])

@@ -3,18 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from tppr.config import Config, Setup, defaults_behind, resolve
+from tppr.config import Config, Setup, defaults_behind, keys_of, resolve
 from tppr.encoders.kinds import kind_of
-from tppr.encoders.loading import own_image_size
+from tppr.encoders.loading import has_int8, own_image_size
 from tppr.errors import TpprError
 from tppr.methods import check_fit, find_method
 from tppr.settings_files import Flat, Presets, flatten
-from tppr.storage.model_folder import (
-    ModelCard,
-    settings_of,
-)
+from tppr.storage.model_folder import ModelCard, settings_of
 
 _PRESETS = Presets("tppr.lessons.presets")
+_DEFAULT = "default"
 # What the stored tensors were made under.
 _FIXED_AT_CREATION = (
     "method",
@@ -31,9 +29,30 @@ _FIXED_AT_CREATION = (
 )
 
 
-def lesson_config(card: ModelCard | None, flags: Flat) -> Config[Setup]:
+def lesson_config(card: ModelCard | None, flags: Flat) -> tuple[Config[Setup], str | None]:
+    """Also the name of the model's preset, which may be among the flags. Only `totals` has one."""
+    flags = dict(flags)
+    given = flags.pop("preset", None)
+    preset = str(given or _DEFAULT).strip().lower()
+    recipe = _PRESETS.read(preset)
     if card is None:
-        return _for_new_model(flags)
+        config = _for_new_model(recipe, flags)
+        has_presets = config.general.method == recipe["method"]
+        if preset != _DEFAULT and not has_presets:
+            raise TpprError(
+                f"The preset '{preset}' is for the method {recipe['method']}, but these settings "
+                f"ask for {config.general.method}. Leave out one or the other."
+            )
+        return config, preset if has_presets else None
+    if given and preset != (card.preset or _DEFAULT):
+        raise TpprError(
+            f"This model was not made with the preset '{preset}', and a preset cannot change. "
+            "Leave it out, or teach a new model."
+        )
+    return _for_stored_model(card, flags), card.preset
+
+
+def _for_stored_model(card: ModelCard, flags: Flat) -> Config[Setup]:
     stored = settings_of(card)
     layers = defaults_behind(stored), stored
     config = resolve(Setup, *layers, flags=flags)
@@ -44,16 +63,29 @@ def lesson_config(card: ModelCard | None, flags: Flat) -> Config[Setup]:
                 f"This model was made with {key} = {stored.get(key, before[key])}, which cannot "
                 f"change to {now.get(key)}. Leave it out, or teach a new model."
             )
+    if (config.general.precision == "int8") != card.backbone.int8:
+        raise TpprError(
+            f"This model was made {'with' if card.backbone.int8 else 'without'} precision = int8, "
+            "which cannot change. Leave the precision out, or teach a new model."
+        )
     return config
 
 
-def _for_new_model(flags: Flat) -> Config[Setup]:
-    config = resolve(Setup, _PRESETS.read("default"), flags=flags)
+def _for_new_model(recipe: Flat, flags: Flat) -> Config[Setup]:
+    config = resolve(Setup, recipe, _implied_method(flags), flags=flags)
     setup = config.general
     check_fit(setup.method, setup.backbone, kind_of(setup.backbone))
-    if "image_size" in flags or not (size := own_image_size(setup.backbone)):
-        return config
-    return replace(config, general=setup.model_copy(update={"image_size": size}))
+    suited: Flat = {} if has_int8(setup.backbone) else {"precision": "auto"}
+    if size := own_image_size(setup.backbone):
+        suited["image_size"] = size
+    changes = {key: value for key, value in suited.items() if key not in flags}
+    return replace(config, general=setup.model_copy(update=changes))
+
+
+def _implied_method(flags: Flat) -> Flat:
+    """`moments` was the default of format 1, so a call that gives its settings means it."""
+    own = keys_of(find_method("moments").settings)
+    return {} if flags.keys().isdisjoint(own) else {"method": "moments"}
 
 
 def _moved(key: str, old: object) -> bool:

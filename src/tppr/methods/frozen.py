@@ -7,40 +7,30 @@ is that of streaming LDA, RanPAC and Fed3R.
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated
 
 import torch
-from pydantic import AfterValidator, Field
+from pydantic import Field
 from torch import Tensor
 
-from tppr.data.images import Images
-from tppr.data.streams import pixels_of
 from tppr.encoders.encoder import Encoder
 from tppr.encoders.kinds import Need
-from tppr.encoders.readout import parse_readout, readout_as_tensor
+from tppr.encoders.readout import ReadoutText, parse_readout, readout_as_tensor
 from tppr.federation.phases import IfMissing, Phase, nothing
 from tppr.federation.roles import Answer, Method, Server, Site, one_by_one
 from tppr.federation.task import Shard, Task
 from tppr.heads.classifier import Classifier, directions, random_features
 from tppr.heads.discriminant import StatisticsOptions, solved_head
 from tppr.heads.sums import Sums
+from tppr.methods.ingredients.summing import COUNT, summed_features
 from tppr.records import Record
 from tppr.seeding import torch_stream
 from tppr.settings import Section
-
-COUNT = "count"
-
-_SUMMED_AT_ONCE = 4096
-
-
-def _tidy_readout(text: str) -> str:
-    return ", ".join(map(str, parse_readout(text)))
 
 
 class FrozenOptions(Section):
     random_features: int = Field(default=0, ge=0, le=16384)
     """Random ReLU features in place of the backbone's. M of them cost a site 4·M² bytes a task."""
-    readout: Annotated[str, AfterValidator(_tidy_readout)] = ""
+    readout: ReadoutText = ""
     """Depths to read side by side, such as "class 12, mean 6". Empty: the encoder's own output."""
 
 
@@ -106,15 +96,11 @@ class FrozenSite(Site):
         return {COUNT: one_by_one(self.count)}
 
     def count(self, index: int, request: Record, shard: Shard) -> Sums:
-        starts = range(0, len(shard.data), _SUMMED_AT_ONCE)
-        each = (self._sums_of(shard.data[start : start + _SUMMED_AT_ONCE]) for start in starts)
-        return sum(each, next(each))
+        readout = parse_readout(self.settings.frozen.readout)
+        return summed_features(self.backbone, shard.data, readout, self.task.classes, self._embed)
 
-    def _sums_of(self, part: Images) -> Sums:
-        backbone, readout = self.backbone, parse_readout(self.settings.frozen.readout)
-        features = [backbone.features(own, backbone.no_prompts, readout) for own in pixels_of(part)]
-        embedded = random_features(directions(torch.cat(features)), self._projection)
-        return Sums.of(embedded, part.labels, self.task.classes)
+    def _embed(self, features: Tensor) -> Tensor:
+        return random_features(directions(features), self._projection)
 
     @cached_property
     def _projection(self) -> Tensor:

@@ -34,6 +34,8 @@ class BackboneCard(BaseModel):
     revision: str | None = Field(default=None, pattern=f"^{COMMIT}$")
     """The hub's commit. None for a folder, and in format 1."""
     sha256: str
+    int8: bool = False
+    """Whether the model's features come from 8-bit products."""
 
 
 class EncoderInput(BaseModel):
@@ -70,6 +72,8 @@ class ModelCard(Document):
     seed: int
     min_count: int
     settings: dict[str, Any]
+    preset: str | None = None
+    """Of `learn`, for the method that has them."""
     tasks: list[TaskCard] = Field(min_length=1)
     temperature: float | None = Field(default=None, gt=0)
     """Logits are divided by this before the softmax. None if the model is not calibrated."""
@@ -124,7 +128,10 @@ def without_previous(card: ModelCard) -> ModelCard:
 
 
 def settings_of(card: ModelCard) -> Flat:
-    return flatten(card.settings) | {
+    precision = {"precision": "int8"} if card.backbone.int8 else {}
+    return {
+        **flatten(card.settings),
+        **precision,
         "method": card.method,
         "backbone": card.backbone.name,
         "image_size": card.preprocessing.image_size,

@@ -217,8 +217,8 @@ class SiteWorker:
             index = ClassIndex(order.task.class_names)
             labels = torch.tensor([index.find(name) for name in material.summary.classes])
             stream = replace(stream, labels=labels[stream.labels])
-            mapped_in = None if federation.method.streams else self._folder.path
-            own = splits(material.survey.number, stream, federation.config.general, mapped_in)
+            setup, method = federation.config.general, federation.method
+            own = splits(material.survey.number, stream, setup, method, self._folder.path)
             self._splits, self._site = (order.job, own), None
         return self._splits[1]
 

@@ -1,0 +1,33 @@
+"""A preset of `learn` on features that are computed once, for benchmarks that fit many heads."""
+
+from torch import Tensor
+
+from tppr.assembly import Federation
+from tppr.data.dataset import Dataset, DataSettings, load_dataset, select
+from tppr.data.sources import open_source
+from tppr.heads.classifier import Classifier, directions
+from tppr.heads.sums import Sums
+from tppr.lessons.settings import lesson_config
+from tppr.methods.totals import TotalsState, chosen_readout
+
+
+class Preset:
+    def __init__(self, name: str, **settings: object) -> None:
+        self.federation = Federation(lesson_config(None, {"preset": name, **settings})[0])
+        self.federation.cache_features()
+
+    def load(self, data: DataSettings) -> Dataset:
+        general = self.federation.config.general
+        with open_source(data.data) as catalogue:
+            return load_dataset(select(catalogue, data, general.seed), general.image_size)
+
+    def features(self, images: Tensor) -> Tensor:
+        backbone = self.federation.backbone
+        readout = chosen_readout(self.federation.config.method.totals, backbone)
+        return backbone.features(images, backbone.no_prompts, readout)
+
+    def fit(self, features: Tensor, labels: Tensor) -> Classifier:
+        return self.solve(Sums.of(directions(features), labels, int(labels.max()) + 1))
+
+    def solve(self, sums: Sums) -> Classifier:
+        return self.federation.server.classifier(TotalsState(sums))

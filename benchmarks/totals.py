@@ -1,0 +1,74 @@
+"""What the default's head promises, on real features of a fifth of CIFAR-100.
+
+    python benchmarks/totals.py [--data SOURCE] [--preset NAME]
+
+The features are those of the grid `presets-cifar100`, and come from the cache once that has run.
+"""
+
+import argparse
+
+import torch
+from features import Preset
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from tppr.data.dataset import DataSettings
+from tppr.heads.calibration import calibration_error
+from tppr.heads.classifier import directions
+from tppr.heads.sums import Sums
+from tppr.seeding import torch_stream
+
+PER_CLASS, LESSONS, SITES = 100, 100, 3
+
+
+def percent(right: torch.Tensor) -> str:
+    return f"{100 * float(right.double().mean()):.2f} %"
+
+
+def summed_in_parts(features: torch.Tensor, labels: torch.Tensor, classes: int) -> Sums:
+    """As the sites of many lessons would send them: each second moment in single precision."""
+    total = Sums.empty(features.shape[1])
+    order = torch.randperm(len(labels), generator=torch_stream("parts"))
+    for rows in order.tensor_split(LESSONS * SITES):
+        sums = Sums.of(directions(features[rows]), labels[rows], classes)
+        total += Sums(sums.counts, sums.class_sums, sums.second_moment.float())
+    return total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="uoft-cs/cifar100")
+    parser.add_argument("--preset", default="default")
+    arguments = parser.parse_args()
+    preset = Preset(arguments.preset)
+    data = preset.load(
+        DataSettings(data=arguments.data, train_per_class=PER_CLASS, test_per_class=20)
+    )
+    train, test = preset.features(data.train.images), preset.features(data.test.images)
+    labels, truth, classes = data.train.labels, data.test.labels, len(data.class_names)
+
+    scores, found = preset.fit(train, labels).logits(test).softmax(1).max(1)
+    print(f"One lesson: {percent(found == truth)}")
+    print(f"Calibration error: {calibration_error(scores, found == truth):.3f}")
+    in_parts = preset.solve(summed_in_parts(train, labels, classes)).logits(test).argmax(1)
+    print(f"{LESSONS} lessons: {int((in_parts != found).sum())} of {len(truth)} labels differ")
+
+    place = torch.nn.functional.one_hot(labels).cumsum(0).gather(1, labels[:, None])[:, 0]
+    kept, first, rare = (labels % 2 == 0) | (place == 1), place == 1, truth % 2 == 1
+    weighted = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced"))
+    weighted.fit(train[kept].numpy(), labels[kept].numpy())
+    fits = {
+        "ours": preset.fit(train[kept], labels[kept]).logits(test).argmax(1),
+        "ours, with every class cut to one image": (
+            preset.fit(train[first], labels[first]).logits(test).argmax(1)
+        ),
+        "logistic regression with balanced weights": torch.tensor(weighted.predict(test.numpy())),
+    }
+    print(f"Every other class cut to 1 image of {PER_CLASS}; recall of the rare and common ones:")
+    for name, own in fits.items():
+        print(f"  {name}: {percent((own == truth)[rare])}, {percent((own == truth)[~rare])}")
+
+
+if __name__ == "__main__":
+    main()

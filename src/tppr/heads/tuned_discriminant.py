@@ -1,0 +1,138 @@
+"""A linear discriminant whose features, shrinkage and temperature all follow from its sums.
+
+Shapes: N classes that have images, D width, R rank.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tppr.heads.gcv import Spectrum
+from tppr.heads.sums import Sums
+
+# For each standardised dimension, strongest first. Weaker ones gained nothing on validation images,
+# though GCV asks for them where images are fewer than dimensions.
+_PENALTIES = 2 ** torch.arange(4, -5.5, -0.5, dtype=torch.float64)
+# Errors this close are a tie, which goes to the simpler model, so rounding cannot decide it.
+_TIE = 1e-4
+# Of an entry of a unit-length feature. It lies above the rounding of a masked sum.
+_LEAST_VARIANCE = 1e-8
+# Among many classes, the angle to a whitened mean tells more than the distance, and among few it
+# tells less. At this number, the means are moved halfway to one length.
+_CLASSES_FOR_HALF_COSINE = 10
+# Real features have heavier tails than Gaussians. On validation images of five sets, with 2 to 100
+# classes, the best temperature was at least this many times the Gaussian one...
+_HEAVY_TAILS = 2.8
+# ...and left the right class a mean lead in logits of at most this.
+_LONGEST_LEAD = 13.0
+# A guess, worth one image, at a logit's spread beside its mean, for when no class has two images.
+_PRIOR_SPREAD = 0.25
+# Of a mean's squared distance from the centre, this share counts as real however few its images.
+_LEAST_REAL_SHARE = 0.1
+# In squared Mahalanobis distance. Classes that differ by rounding alone get equal scores.
+_LEAST_NOISE = 1e-4
+_LEAST_DISTANCE = 1e-12
+_NEVER = -1e9
+
+
+@dataclass(frozen=True)
+class TunedHead:
+    weight: Tensor
+    """A row for every class, and zeros in the columns that were not chosen."""
+    bias: Tensor
+    columns: slice
+    penalty: float
+
+
+def tuned_discriminant(sums: Sums, candidates: Sequence[slice]) -> TunedHead:
+    """Fit unit-length features, on the best of the `candidates` for their columns.
+
+    List the simplest candidate first. The logits are calibrated for equally likely classes.
+    """
+    present = sums.counts > 0
+    weight = torch.zeros_like(sums.class_sums)
+    bias = torch.where(present, 0.0, _NEVER).double()
+    if present.sum() < 2:
+        return TunedHead(weight.float(), bias.float(), candidates[0], 0.0)
+
+    counts, mean, scatter = sums.counts[present], sums.mean, sums.scatter()
+    scale = _variances(scatter, sums.images).rsqrt()
+    scatter.mul_(scale).mul_(scale[:, None])
+    class_sums = (sums.class_sums[present] - counts[:, None] * mean) * scale
+
+    spectra = [Spectrum.of(scatter[own, own], class_sums[:, own], counts) for own in candidates]
+    best, penalty = _least_error(spectra)
+    columns, spectrum = candidates[best], spectra[best]
+    weight_NR, bias_N = _calibrated_discriminant(spectrum, penalty)
+    weight[present, columns] = weight_NR @ spectrum.vectors_DR.T * scale[columns]
+    bias[present] = bias_N
+    return TunedHead(weight.float(), (bias - weight @ mean).float(), columns, penalty)
+
+
+def _variances(scatter_DD: Tensor, images: float) -> Tensor:
+    """As if one more image had the mean variance: few images agree in some dimension by chance."""
+    variances = scatter_DD.diagonal().clamp(min=0) / images
+    return variances + variances.mean() / images + _LEAST_VARIANCE
+
+
+def _least_error(spectra: Sequence[Spectrum]) -> tuple[int, float]:
+    """The position of the best spectrum, and its best penalty."""
+    penalties = torch.stack([_PENALTIES * len(own.vectors_DR) for own in spectra])
+    if spectra[0].counts_N.max() == 1:  # an image left out takes its class with it
+        return 0, float(penalties[0, 0])
+    errors = torch.stack([own.errors(grid) for own, grid in zip(spectra, penalties, strict=True)])
+    best, step = (errors <= errors.min() + _TIE * errors.min().abs()).nonzero()[0].tolist()
+    return best, float(penalties[best, step])
+
+
+def _calibrated_discriminant(spectrum: Spectrum, penalty: float) -> tuple[Tensor, Tensor]:
+    """Weight (N, R) and bias (N,) of Gaussian classes that share one shrunk covariance.
+
+    With about as many dimensions as images, new images lie much further from their class's mean
+    than the summed ones did. GCV's factor, 1 − fitted / spare degrees of freedom, says how much.
+    """
+    counts, images = spectrum.counts_N, float(spectrum.counts_N.sum())
+    damped_R, means_NR = spectrum.values_R + penalty, spectrum.class_sums_NR / counts[:, None]
+    within_RR = damped_R.diag().addmm_(spectrum.class_sums_NR.T, means_NR, alpha=-1)
+    weight_NR = torch.cholesky_solve(means_NR.T, torch.linalg.cholesky(within_RR)).T
+
+    # The trace of the inverse of `within`, by Woodbury's identity.
+    inverse_trace = ((1 + (weight_NR * spectrum.class_sums_NR).sum(0)) / damped_R).sum()
+    fitted, spare = len(damped_R) - penalty * float(inverse_trace), images - len(counts)
+    unfitted = 1 - fitted / spare if spare else 1.0
+
+    # A mean of n images is itself off by 1/n of an image's squared distance. Left in, that would
+    # push every image away from the rare classes.
+    image_distance = (1 - unfitted) / unfitted
+    mean_errors_N = image_distance / counts
+
+    # About the classes' centre, so that each class counts once.
+    centre_R = means_NR.mean(0)
+    means_NR, weight_NR = means_NR - centre_R, weight_NR - weight_NR.mean(0)
+    distances_N = (weight_NR * means_NR).sum(1)
+    real_N = distances_N - mean_errors_N
+
+    lead = (distances_N.mean() - mean_errors_N.mean() * (1 - 1 / len(counts))).clamp(min=0)
+    logit_scatter = (distances_N - penalty * weight_NR.square().sum(1)).mean().clamp(min=0)
+    variance = (logit_scatter / unfitted**2 + (_PRIOR_SPREAD * lead) ** 2) / (spare + 1)
+    # Labels must outlast a lead that the noise hides, so a little of it always remains.
+    lead = lead.clamp(min=distances_N.mean() / images)
+    sharpness = _sharpness(lead, variance + _LEAST_NOISE / images**2)
+
+    stretch_N = _towards_one_length(real_N.clamp(min=_LEAST_REAL_SHARE * distances_N))
+    weight_NR = weight_NR * stretch_N[:, None]
+    bias_N = -stretch_N.square() * real_N / 2 - weight_NR @ centre_R
+    return sharpness * weight_NR, sharpness * bias_N
+
+
+def _sharpness(lead: Tensor, variance: Tensor) -> Tensor:
+    """Gaussian logits are calibrated when their variance equals the lead of the right class."""
+    gaussian = lead / variance
+    return gaussian / (_HEAVY_TAILS**2 + (gaussian * lead / _LONGEST_LEAD) ** 2).sqrt()
+
+
+def _towards_one_length(squared_lengths_N: Tensor) -> Tensor:
+    classes, squared_N = len(squared_lengths_N), squared_lengths_N + _LEAST_DISTANCE
+    return (squared_N.mean() / squared_N) ** (classes / (classes + _CLASSES_FOR_HALF_COSINE) / 2)

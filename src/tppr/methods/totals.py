@@ -1,0 +1,141 @@
+"""A frozen encoder read at several depths, and a head that is a function of summed features.
+
+Its depths, shrinkage and temperature all follow from the sums. So the order of the images and
+their split among sites and lessons cannot matter, and no image is held out.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from pydantic import Field
+
+from tppr.encoders.encoder import Encoder
+from tppr.encoders.kinds import Need
+from tppr.encoders.readout import Readout, ReadoutText, Tap, parse_readout, readout_as_tensor
+from tppr.federation.phases import IfMissing, Phase, nothing
+from tppr.federation.roles import Answer, Method, Server, Site, one_by_one
+from tppr.federation.task import Shard, Task
+from tppr.heads.classifier import Classifier
+from tppr.heads.sums import Sums
+from tppr.heads.tuned_discriminant import tuned_discriminant
+from tppr.methods.ingredients.summing import COUNT, summed_features
+from tppr.records import Record
+from tppr.settings import Section
+
+# Poolings and quarters of the encoder's depth, the most useful first. Stored sums rest on this
+# order, so it is part of the model format.
+_USEFUL_TAPS = (
+    ("class", 4),
+    ("mean", 3),
+    ("mean", 2),
+    ("mean", 1),
+    ("mean", 4),
+    ("class", 3),
+    ("class", 2),
+    ("class", 1),
+)
+_MOST_CANDIDATES = 4
+
+
+class TotalsOptions(Section):
+    readout: ReadoutText = ""
+    """Depths to read, the most useful first, such as "class 12, mean 6". Empty: our choice."""
+    width: int = Field(default=3072, ge=1, le=16384)
+    """Most features in our choice of depths. D of them cost a site 2·D² bytes a task."""
+
+
+class TotalsSettings(Section):
+    totals: TotalsOptions = TotalsOptions()
+
+
+@dataclass(frozen=True)
+class TotalsState(Record):
+    sums: Sums
+
+
+def chosen_readout(options: TotalsOptions, backbone: Encoder) -> Readout:
+    if options.readout:
+        return parse_readout(options.readout)
+    has_class_token = Tap("class", backbone.depth) in backbone.taps
+    taps = dict.fromkeys(
+        Tap("class" if pooling == "class" and has_class_token else "mean", depth)
+        for pooling, quarters in _USEFUL_TAPS
+        if (depth := round(quarters * backbone.depth / 4))
+    )
+    widths = accumulate(backbone.taps[tap] for tap in taps)
+    fitting = sum(width <= options.width for width in widths)
+    return tuple(taps)[: max(1, fitting)]
+
+
+class TotalsServer(Server):
+    settings: TotalsSettings
+    state_type = TotalsState
+    briefing_type = Record
+
+    @property
+    def _readout(self) -> Readout:
+        return chosen_readout(self.settings.totals, self.backbone)
+
+    def initial_state(self) -> TotalsState:
+        return TotalsState(Sums.empty(self.backbone.width_of(self._readout)))
+
+    def open_task(self, state: TotalsState, task: Task) -> tuple[TotalsState, Record]:
+        return state, Record()
+
+    def phases(self, task: Task) -> list[Phase]:
+        return [Phase(COUNT, Sums, IfMissing.BEGIN_AGAIN, nothing, self._no_sums, self._counted)]
+
+    def _no_sums(self, state: TotalsState, task: Task, index: int) -> Sums:
+        return Sums.empty(state.sums.class_sums.shape[1], len(task.current))
+
+    def _counted(self, state: TotalsState, task: Task, index: int, total: Sums) -> TotalsState:
+        return TotalsState(state.sums + total.spread(task.current, task.classes))
+
+    def classifier(self, state: TotalsState) -> Classifier:
+        """Each candidate is the readout up to some tap."""
+        readout = self._readout
+        ends = list(accumulate(self.backbone.taps[tap] for tap in readout))
+        stride = -(-len(ends) // _MOST_CANDIDATES)
+        candidates = [slice(end) for end in sorted({ends[0], *ends[::-stride]})]
+        head, none = tuned_discriminant(state.sums, candidates), torch.zeros(0)
+        return Classifier(
+            self.backbone.no_prompts,
+            none,
+            none,
+            head.weight,
+            head.bias,
+            taps=readout_as_tensor(readout),
+        ).to(self.backbone.device)
+
+    def trainable_parameters(self, state: TotalsState) -> tuple[int, int]:
+        return 0, 0
+
+    def cost(self, task: Task, images: int) -> float:
+        return images
+
+
+class TotalsSite(Site):
+    settings: TotalsSettings
+
+    def answers(self) -> dict[str, Answer]:
+        return {COUNT: one_by_one(self.count)}
+
+    def count(self, index: int, request: Record, shard: Shard) -> Sums:
+        """Rows for this task's classes only, and the large part in single precision."""
+        readout = chosen_readout(self.settings.totals, self.backbone)
+        sums = summed_features(self.backbone, shard.data, readout, self.task.classes)
+        rows = list(self.task.current)
+        return Sums(sums.counts[rows], sums.class_sums[rows], sums.second_moment.float())
+
+
+METHOD = Method(
+    TotalsSettings,
+    TotalsServer,
+    TotalsSite,
+    without_training={},
+    fixed=("totals.readout", "totals.width"),
+    needs=Need.PRETRAINED,
+    streams=True,
+    calibrates_itself=True,
+)

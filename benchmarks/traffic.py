@@ -71,7 +71,7 @@ def second_task(root: Path, settings: dict, masked: bool) -> Coordinator:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("methods", nargs="*", default=["frozen", "moments", "tppr"])
+    parser.add_argument("methods", nargs="*", default=["totals", "frozen", "moments", "tppr"])
     parser.add_argument("--set", action="append")
     parser.add_argument("--masked", action="store_true")
     given = parser.parse_args()

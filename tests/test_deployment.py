@@ -67,7 +67,7 @@ def assert_as_in_one_process(hosts, settings, tolerance=1e-6):
         assert read_card(hosts.root / site / "model").sha256 == read_card(hosts.folder.model).sha256
 
 
-@pytest.mark.parametrize("method", ["frozen", "moments", "tppr"])
+@pytest.mark.parametrize("method", ["totals", "frozen", "moments", "tppr"])
 def test_two_tasks_give_every_site_the_model_of_one_process(hosts, learn_settings, method):
     settings = learn_settings | {"method": method, "rounds": 2}
     for month in range(2):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import Federation
+from helpers import Federation, stop_at_write
 from hosts import write_digits
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,6 +19,7 @@ from tppr.experiments.grid import read_grid
 from tppr.heads.sums import Sums
 from tppr.lessons import settings as lesson_settings
 from tppr.lessons.settings import lesson_config
+from tppr.methods.ingredients import summing
 from tppr.methods.totals import TotalsOptions, chosen_readout
 from tppr.storage.model_folder import read_card
 
@@ -89,6 +90,29 @@ def test_a_lesson_holds_nothing_out_and_says_how_long_it_takes(tiny, digits, tmp
         tppr.learn(tmp_path / "model", digits / "train", settings=tiny, progress=seen.append)
     assert caplog.text.index("Expected time for the lesson") < caplog.text.index("Teaching 28")
     assert "Calibrating" not in {status.activity for status in seen}
+
+
+@pytest.mark.parametrize("method", ["totals", "frozen"])
+def test_an_interrupted_pass_goes_on_from_its_last_sums(
+    tiny, digits, tmp_path, monkeypatch, method
+):
+    monkeypatch.setattr(summing, "_SUMMED_AT_ONCE", 8)
+    monkeypatch.setattr(summing, "_SECONDS_WORTH_SAVING", 0)
+    passed, pixels_of = [], summing.pixels_of
+    monkeypatch.setattr(summing, "pixels_of", lambda own: passed.append(len(own)) or pixels_of(own))
+
+    def learn(name):
+        passed.clear()
+        tppr.learn(tmp_path / name, digits / "train", settings=tiny | {"method": method})
+        return read_card(tmp_path / name).sha256, sum(passed)
+
+    unbroken, images = learn("unbroken")
+    with monkeypatch.context() as patch:
+        stop_at_write(patch, 5)  # the lesson's opening takes two writes
+        with pytest.raises(KeyboardInterrupt):
+            learn("model")
+    assert learn("model") == (unbroken, images - 16)
+    assert {path.name for path in tmp_path.iterdir()} == {"unbroken", "model"}
 
 
 def test_a_site_sends_its_task_s_rows_and_a_triangle_in_single_precision(backbone, tiny_settings):

@@ -1,6 +1,7 @@
 """Put a method, a backbone and their settings together, for simulating and for teaching alike."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -67,7 +68,7 @@ class Federation:
     def transport(
         self, task: Task, shards: Sequence[Shard], traffic: Traffic
     ) -> InProcessTransport:
-        resident = [Shard(shard.site, shard.data.to(self.backbone.device)) for shard in shards]
+        resident = [replace(shard, data=shard.data.to(self.backbone.device)) for shard in shards]
         return InProcessTransport(self.make_site, task, resident, traffic, self.memories)
 
     def logits(self, classifier: Classifier, images: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,15 +68,19 @@ class _LocalSites:
         self.task = lesson.task(new.class_names, set(self.images))
         labels = [(site, stream.labels.tolist()) for site, stream in new.sites.items()]
         self.job = lesson.job(self.task, self.digests, labels)
-        self._federation = federation = lesson.federation
+        self._lesson, federation = lesson, lesson.federation
         setup, method = federation.config.general, federation.method
         self._sites = [splits(site, own, setup, method, work) for site, own in new.sites.items()]
         self.held = sum(len(site["held_out"].data) for site in self._sites)
 
     def transport(self, federation: Federation, task: Task, split: Split) -> Transport:
-        return federation.transport(task, [site[split] for site in self._sites], Traffic())
+        shards = [
+            replace(own, checkpoint=self._lesson.site_checkpoint(self.job, split, own.site))
+            for own in (site[split] for site in self._sites)
+        ]
+        return federation.transport(task, shards, Traffic())
 
     def calibrate(self, classifier: Classifier, sums: CalibrationSums) -> CalibrationSums:
         for site in self._sites:
-            sums = self._federation.calibrated(classifier, site["held_out"].data, sums)
+            sums = self._lesson.federation.calibrated(classifier, site["held_out"].data, sums)
         return sums

@@ -75,7 +75,8 @@ class Lesson:
     """A model, new or not, that is ready for one lesson."""
 
     def __init__(self, folder: Path, settings: Mapping[str, Any], work: Path) -> None:
-        self._folder, self._checkpoint = folder, Checkpoint(work / _CHECKPOINT)
+        self._folder, self._work = folder, work
+        self._checkpoint = Checkpoint(work / _CHECKPOINT)
         self.card = card = find_card(folder)
         config, self._preset = lesson_config(card, flatten(settings))
         pinned = name_for(card.backbone, config.general.backbone) if card else None
@@ -103,6 +104,9 @@ class Lesson:
             *images,
         ]
         return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
+
+    def site_checkpoint(self, job: str, split: Split, site: int) -> Checkpoint:
+        return Checkpoint(self._work / _CHECKPOINT / f"{job[:16]}-{split}-{site}")
 
     def teach_nothing(self) -> None:
         if self.card is None:

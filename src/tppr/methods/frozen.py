@@ -97,7 +97,7 @@ class FrozenSite(Site):
 
     def count(self, index: int, request: Record, shard: Shard) -> Sums:
         readout = parse_readout(self.settings.frozen.readout)
-        return summed_features(self.backbone, shard.data, readout, self.task.classes, self._embed)
+        return summed_features(self.backbone, shard, readout, self.task.classes, self._embed)
 
     def _embed(self, features: Tensor) -> Tensor:
         return random_features(directions(features), self._projection)

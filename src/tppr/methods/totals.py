@@ -124,7 +124,7 @@ class TotalsSite(Site):
     def count(self, index: int, request: Record, shard: Shard) -> Sums:
         """Rows for this task's classes only, and the large part in single precision."""
         readout = chosen_readout(self.settings.totals, self.backbone)
-        sums = summed_features(self.backbone, shard.data, readout, self.task.classes)
+        sums = summed_features(self.backbone, shard, readout, self.task.classes)
         rows = list(self.task.current)
         return Sums(sums.counts[rows], sums.class_sums[rows], sums.second_moment.float())
 

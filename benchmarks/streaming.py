@@ -1,4 +1,4 @@
-"""The peak memory of `tppr learn` on ten times the images.
+"""The peak memory of `tppr check` and `tppr learn` on ten times the images.
 
 python benchmarks/streaming.py [--method frozen] [--images 10000] [--backbone NAME]
 
@@ -43,14 +43,17 @@ if __name__ == "__main__":
     parser.add_argument("--backbone")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        root, written, peaks = Path(scratch), 0, []
+        root, written, peaks = Path(scratch), 0, {"check": [], "learn": []}
         if not arguments.backbone:
             measure_python("-c", SAVE_TINY_VIT, root / "encoder")
         flags = ["--method", arguments.method, "--backbone", arguments.backbone or root / "encoder"]
         for count in (arguments.images, 10 * arguments.images):
             add_images(root / "site", range(written, count))
             model, written = root / f"model-{count}", count
-            usage = measure_python("-m", "tppr", "learn", model, "--site", root / "site", *flags)
-            peaks.append(usage.megabytes)
-            print(f"{count} images: {usage.megabytes:.0f} MB, {usage.seconds:.0f} s", flush=True)
-    print(f"Memory: {peaks[1] / peaks[0]:.2f}×")
+            arguments_of = {"check": [], "learn": [model, *flags, "--site"]}
+            for command, own in arguments_of.items():
+                usage = measure_python("-m", "tppr", command, *own, root / "site")
+                peaks[command].append(usage.megabytes)
+                print(f"{command}, {count} images: {usage.megabytes:.0f} MB, {usage.seconds:.0f} s")
+    for command, (fewer, more) in peaks.items():
+        print(f"Memory of {command}: {more / fewer:.2f}×")

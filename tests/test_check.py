@@ -72,7 +72,13 @@ def test_sources_are_compared_with_each_other(tmp_path):
     assert (clean.warnings, clean.skipped, clean.test_split) == ([], {}, None)
     names, duplicates = later.warnings
     assert "'no_defect' and 'no-defect'" in names
-    assert f"Duplicates of images in '{first}', which a lesson teaches once (1)" in duplicates
+    assert f"(1): {second}/Red/001.png (Red) = {first}/red/001.png (red)." in duplicates
+
+    third = write_classes(tmp_path / "c", {"train/blue": 1, "test/red": 1})
+    shutil.copy(first / "red/001.png", third / "train/blue/wrong.png")
+    conflict, leak = tppr.check([first, third])[1].warnings[1:]
+    assert ("two labels" in conflict, "both splits" in leak) == (True, True)
+    assert "both splits" in tppr.check([third, first])[1].warnings[-1]
 
 
 @pytest.mark.parametrize(

@@ -145,6 +145,12 @@ def test_every_container_gives_one_order_and_reads_in_any(tmp_path, kind):
         assert [entry.read() for entry in found.train[::-2]] == [b"a-b/1.jpg", b"a/k.jpg"]
 
 
+def test_a_folder_of_archives_says_to_give_one(tmp_path):
+    build(tmp_path, "cat/a.jpg", "tar.gz")
+    with pytest.raises(TpprError, match=r"Give an archive itself.*set\.tar\.gz"):
+        listed(tmp_path)
+
+
 def test_a_tar_reaches_nothing_outside_itself(tmp_path):
     build(tmp_path, "private.jpg")
     source = build(tmp_path / "inner", "cat/a.jpg ../escaped.jpg", "tar")

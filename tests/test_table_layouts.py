@@ -281,6 +281,28 @@ def test_one_number_is_one_label_and_a_mark_for_no_value_is_none(tmp_path, mark)
     assert notes_on(source).left_out == {"no label": ["c.jpg"]}
 
 
+def test_a_number_with_an_exponent_is_that_number(tmp_path):
+    table = with_table(tmp_path, "path,label\na.jpg,1\nb.jpg,1.00E+00\nc.jpg,1.2000000e+01")
+    assert listed(table) == ("1=a 1=b 12=c", "")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("id,label\na,1\nb,2\nTotal,3", "1=a 2=b"),
+        ("file,cat,dog\na.jpg,1,0\nb.jpg,0,1\nc.jpg,0,1\nSum:,1,2", "cat=a dog=b dog=c"),
+        ("label,id\nTotal,a\nPartial,b", "Total=a Partial=b"),
+    ],
+)
+def test_a_row_of_sums_is_no_image(tmp_path, text, expected):
+    assert listed(with_table(tmp_path, text)) == (expected, "")
+
+
+def test_label_studios_project_number_is_no_label(tmp_path):
+    with pytest.raises(TpprError, match="gives no image a label"):
+        listed(with_table(tmp_path, "id,image\n7,/data/upload/1/0a1b2c3d-a.jpg"))
+
+
 def test_a_stored_model_keeps_its_spellings_of_a_number():
     assert ClassIndex(["0.0", "1.0"]).add("1") == 1
     assert ClassIndex(["1", "1.0", "2"]).names == ["1", "1.0", "2"]
@@ -365,6 +387,11 @@ def test_other_documents_do_not_disturb_class_folders(tmp_path, files):
 def test_images_in_no_table_are_named(tmp_path):
     with_table(tmp_path, PAIR)
     assert notes_on(tmp_path).left_out == {"in no table": ["c.jpg"]}
+
+
+def test_images_beside_parquet_files_are_named(tmp_path):
+    build(tmp_path, ["cat/a.jpg", {"train.parquet": parquet(image=[b"b"], label=["dog"])}])
+    assert notes_on(tmp_path).left_out == {"beside the parquet files": ["cat/a.jpg"]}
 
 
 def test_parquet_rows_can_be_read_in_any_order(tmp_path):

@@ -84,7 +84,7 @@ class Checker:
     ) -> None:
         self._side, self._window, self._listener = side, window, listener
         self._classes = ClassIndex(known, warn=lambda _: None)
-        self._earlier: list[tuple[str, Scan]] = []
+        self._sources: list[copies.Splits] = []
         self._ranges: dict[Window, str] = {}
 
     def check(self, source: str, catalogue: Catalogue, keep: Keeper | None = None) -> Checked:
@@ -97,18 +97,16 @@ class Checker:
             cause = f" {name_some(train.skipped, 3)}" if train.skipped else ""
             raise TpprError(f"The site '{source}' has no readable image.{cause}")
 
+        self._sources.append(copies.Splits(catalogue.class_names, train, test))
         counts = catalogue.counts(train.readable[~train.is_copy()])
         warnings = [
             *catalogue.notes.warnings,
             *_on_what_is_not_taught(catalogue, counts),
             *self._on_names(list(counts)),
-            *copies.within_training(train, catalogue.class_names),
-            *copies.between(test, train, "Images in both splits, which flatter the scores"),
-            *self._on_earlier_sources(train),
+            *copies.warnings_on_last(self._sources),
             *remarks.warnings(),
             *self._on_ranges(source, remarks.ranges),
         ]
-        self._earlier.append((source, train))
         report = SourceCheck(
             source=storable(source),
             layout=storable(_layout(catalogue, remarks.ranges)),
@@ -128,11 +126,6 @@ class Checker:
         pairs = [f"{a!r} and {b!r}" for a, b in alike_pairs(self._classes.names) if b in new]
         if pairs:
             yield f"Classes with near-identical names, which stay apart: {name_some(pairs, 5)}"
-
-    def _on_earlier_sources(self, train: Scan) -> Iterator[str]:
-        for source, earlier in self._earlier:
-            finding = f"Duplicates of images in '{source}', which a lesson teaches once"
-            yield from copies.between(train, earlier, finding)
 
     def _on_ranges(self, source: str, ranges: list[Window]) -> Iterator[str]:
         others = [(other, name) for other, name in self._ranges.items() if other not in ranges]

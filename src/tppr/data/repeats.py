@@ -6,6 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+def first_rows(values: NDArray[np.int64]) -> NDArray[np.intp]:
+    """For each value, the row at which it first occurs."""
+    _, first, distinct = np.unique(values, return_index=True, return_inverse=True)
+    return first[distinct]
+
+
 def repeats(values: NDArray[np.int64]) -> Iterator[list[int]]:
     """The rows of each value that occurs more than once, in order of first occurrence."""
     order = values.argsort(kind="stable")

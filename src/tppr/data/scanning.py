@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tppr.data.catalogue import Entries, Pixels
 from tppr.data.decoding import Remarks
 from tppr.data.images import Skipped, decode_each, digest_of
+from tppr.data.repeats import first_rows
 from tppr.progress import Meter
 
 Keeper = Callable[[int, Pixels], None]
@@ -22,13 +23,8 @@ class Scan:
     digests: NDArray[np.int64]
     skipped: list[Skipped]
 
-    def firsts(self) -> NDArray[np.intp]:
-        """For each readable image, the row at which its picture first occurs."""
-        _, first, picture = np.unique(self.digests, return_index=True, return_inverse=True)
-        return first[picture]
-
     def is_copy(self) -> NDArray[np.bool_]:
-        return np.not_equal(self.firsts(), np.arange(len(self.digests)))
+        return np.not_equal(first_rows(self.digests), np.arange(len(self.digests)))
 
 
 def scan(

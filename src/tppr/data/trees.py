@@ -16,8 +16,9 @@ MAX_ARCHIVE_BYTES = 2**39
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r"}
 # Files that commonly lie beside photos. Any other file is tried as an image, whatever its suffix.
 _NOT_IMAGES = re.compile(
-    r"\.(aae|avi|cache|csv|docx?|html?|ini|ipynb|jsonl?|labels|li?st|log|mat|md|mov|mp4|names|ndjson|ods|parquet"
-    r"|pdf|py|rtf|toml|tsv|txt|xls[xm]?|xml|xmp|ya?ml|zip)$|(^|/)(readme|licen[cs]e|dicomdir)$",
+    r"\.(aae|avi|cache|csv|docx?|html?|ini|ipynb|jsonl?|labels|li?st|log|mat|md|mov|mp4|names"
+    r"|ndjson|ods|parquet|pdf|py|rtf|tar(\.\w+)?|tgz|toml|tsv|txt|xls[xm]?|xml|xmp|ya?ml|zip)$"
+    r"|(^|/)(readme|licen[cs]e|dicomdir)$",
     re.IGNORECASE,
 )
 

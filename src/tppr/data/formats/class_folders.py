@@ -3,10 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from tppr.data.archives import is_archive
 from tppr.data.catalogue import NO_LABEL, Catalogue, Entries, Notes
 from tppr.data.folders import Folder
 from tppr.data.formats.source import Source
@@ -41,7 +43,9 @@ def read(source: Source) -> Catalogue:
     """The last resort, so it always applies."""
     images = source.tree.images
     if not images:
-        raise TpprError(f"'{source.tree.path}' holds no images.")
+        packed = [file for file in source.tree.files if is_archive(Path(file))]
+        advice = f" Give an archive itself, or unpack it: {name_some(packed, 3)}" if packed else ""
+        raise TpprError(f"'{source.tree.path}' holds no images.{advice}")
     survey, root = _Survey(source), Folder(images, range(len(images)))
     if source.options.class_level:
         survey.go_down_to(source.options.class_level, root, TRAINING)

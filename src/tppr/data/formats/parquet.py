@@ -42,6 +42,8 @@ def read(source: Source) -> Catalogue | None:
             f"{name_some(sorted(map(tree.name, folders)))}"
         )
 
+    if not source.table:
+        notes.leave_out("beside the parquet files", tree.images)
     store = _Images(tree)
     rows, read = LabelledRows(store.title, options, notes), []
     for table, split in splits.items():

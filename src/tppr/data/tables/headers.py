@@ -24,6 +24,9 @@ BOOKKEEPING = (
     *("updatedat", "leadtime", "agreement"),
 )
 ROWS_ABOVE = 50
+_TOTAL = re.compile(
+    r"((grand |sub)?totals?|sum|summe|gesamt|somme|totale|合计|合計):?", re.IGNORECASE
+)
 
 
 def header_key(name: str) -> str:
@@ -53,7 +56,7 @@ def frame(
 
     def rows() -> Iterator[Row]:
         for number, cells in grid():
-            if number < start:
+            if number < start or _is_total(cells, keys):
                 continue
             if separator and any(cells[width:]):
                 raise TpprError(
@@ -65,6 +68,15 @@ def frame(
                 yield number, cells
 
     return Table(file, name, header, rows, sheet)
+
+
+def _is_total(cells: list[str], keys: list[str]) -> bool:
+    """A spreadsheet's row of sums. In the labels' column, or beside a file, `Total` is a class."""
+    key, cell = next(
+        ((key, cell) for key, cell in zip(keys, cells, strict=False) if cell), ("", "")
+    )
+    is_class = key in LABEL + OTHER_LABEL
+    return bool(_TOTAL.fullmatch(cell)) and not is_class and not any(map(has_image_suffix, cells))
 
 
 def _repeats(cells: list[str], header: list[str]) -> bool:

@@ -39,6 +39,9 @@ def tables(
             if len(header) > _MAX_COLUMNS:
                 raise NoImageTable(f"'{name}' needs a record for each image, with its label.")
 
+    if not header:
+        raise NoImageTable(f"'{name}' lists no images.")
+
     def rows() -> Iterator[Row]:
         for number, record in enumerate(records(), 1):
             yield number, [as_cell(record.get(key)) for key in header]

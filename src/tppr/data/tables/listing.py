@@ -105,7 +105,8 @@ def _label_in_path(cell: str) -> Label:
     """Lists such as Food-101's only say which of the class folders' images are in a split."""
     *folders, _ = cell.replace("\\", "/").split("/")
     is_class = folders and not says_images(folders[-1]) and not plain_split(folders[-1])
-    return (folders[-1],) if is_class and folders[-1].strip(".") else ()
+    is_upload = cell.startswith("/data/upload/")  # Label Studio numbers its projects there
+    return (folders[-1],) if is_class and not is_upload and folders[-1].strip(".") else ()
 
 
 def _name_the_numbers(

@@ -158,7 +158,9 @@ def test_a_data_set_name_is_fetched_from_the_hub(tmp_path, monkeypatch):
     write_parquet(tmp_path / "train.parquet", ["red", "blue"] * 5, column="Label")
     asked = []
 
-    def download(name, repo_type, **_):
+    def download(name, repo_type, dry_run=False, **_):
+        if dry_run:
+            return []
         asked.append((name, repo_type))
         return tmp_path
 

@@ -54,6 +54,9 @@ if __name__ == "__main__":
             for command, own in arguments_of.items():
                 usage = measure_python("-m", "tppr", command, *own, root / "site")
                 peaks[command].append(usage.megabytes)
-                print(f"{command}, {count} images: {usage.megabytes:.0f} MB, {usage.seconds:.0f} s")
+                print(
+                    f"{command}, {count} images: {usage.megabytes:.0f} MB, {usage.seconds:.0f} s",
+                    flush=True,
+                )
     for command, (fewer, more) in peaks.items():
         print(f"Memory of {command}: {more / fewer:.2f}×")

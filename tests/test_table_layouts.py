@@ -384,6 +384,49 @@ def test_other_documents_do_not_disturb_class_folders(tmp_path, files):
     assert listed(build(tmp_path, ["cat/a.jpg dog/b.jpg", files])) == UNSPLIT
 
 
+def test_lists_with_splits_outweigh_the_one_folder_of_their_images(tmp_path):
+    lists = {"train_list.txt": "im/a.jpg 0\nim/b.jpg 1", "val_list.txt": "im/c.jpg 0"}
+    build(tmp_path, ["im/a.jpg im/b.jpg im/c.jpg", lists, {"labels.txt": "cat\ndog"}])
+    assert listed(tmp_path) == SPLIT
+
+
+@pytest.mark.parametrize(
+    ("text", "read"),
+    [
+        ("id,breed\na,pug\nb,pug\nc,collie", {"table": "index.csv"}),
+        ("id,breed,age\na,pug,3\nb,pug,5\nc,collie,3", {"label_column": "breed"}),
+    ],
+)
+def test_one_folder_beside_a_table_may_be_a_class_or_hold_all(tmp_path, text, read):
+    build(tmp_path, ["dogs/a.jpg dogs/b.jpg dogs/c.jpg", {"index.csv": text}])
+    with pytest.raises(TpprError, match=f"--read {next(iter(read))}=.*--read table=none"):
+        listed(tmp_path)
+    assert listed(tmp_path, **read)[0] == "pug=a pug=b collie=c"
+    assert listed(tmp_path, table="none")[0] == "dogs=a dogs=b dogs=c"
+
+
+def test_the_parts_of_a_download_are_no_classes_beside_a_table(tmp_path):
+    build(tmp_path, ["part_1/a.jpg part_2/b.jpg", {"m.csv": "id,dx,age\na,cat,3\nb,dog,5"}])
+    with pytest.raises(TpprError, match="--read label_column"):
+        listed(tmp_path)
+    assert listed(tmp_path, label_column="dx") == UNSPLIT
+
+
+def test_captions_are_not_taken_for_classes_in_silence(tmp_path):
+    table = with_table(tmp_path, "file_name,text\na.jpg,a cat\nb.jpg,two dogs\nc.jpg,a barn")
+    assert "have the same label" in notes_on(table).warnings[0]
+
+
+@pytest.mark.parametrize("kind", ["folder", "tar.gz"])
+def test_the_split_of_cub_is_held_out(tmp_path, kind):
+    lists = {
+        "CUB/images.txt": "1 cat/a.jpg\r\n2 cat/c.jpg\r\n3 dog/b.jpg\r\n",
+        "CUB/train_test_split.txt": "1 1\n2 0\n3 1",
+    }
+    images = "CUB/images/cat/a.jpg CUB/images/cat/c.jpg CUB/images/dog/b.jpg"
+    assert listed(build(tmp_path, [images, lists], kind)) == SPLIT
+
+
 def test_images_in_no_table_are_named(tmp_path):
     with_table(tmp_path, PAIR)
     assert notes_on(tmp_path).left_out == {"in no table": ["c.jpg"]}

@@ -14,6 +14,7 @@ from tppr.data.catalogue import Catalogue, Entries, Entry
 from tppr.data.formats import (
     cifar_binary,
     class_folders,
+    cub,
     digits,
     label_tables,
     parquet,
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 _READERS: tuple[Callable[[Source], Catalogue | None], ...] = (
     cifar_binary.read,
     tiny_imagenet.read,
+    cub.read,
     parquet.read,
     label_tables.read,
 )

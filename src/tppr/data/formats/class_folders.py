@@ -27,7 +27,7 @@ from tppr.data.split_names import (
 from tppr.data.trees import Files
 from tppr.errors import TpprError, name_some
 
-_PORTION = re.compile(r"(.*[\W_])?(k?fold|part|batch|chunk|shard)[\W_]*\d+", re.IGNORECASE)
+PORTION = re.compile(r"(.*[\W_])?(k?fold|part|batch|chunk|shard)[\W_]*\d+", re.IGNORECASE)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -163,7 +163,7 @@ class _Survey:
         if len(names) < 2 or has_splits or any(folder.loose for folder in classes[:20]):
             return
         advice = f"If the classes are the folders inside them, pass --read class_level={level + 1}."
-        if all(map(_PORTION.fullmatch, names)):
+        if all(map(PORTION.fullmatch, names)):
             raise TpprError(
                 f"'{where}' has the folders {name_some(names, 3)} {advice} "
                 f"If they are the classes, pass --read class_level={level}."

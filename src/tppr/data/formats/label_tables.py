@@ -47,11 +47,22 @@ def read(source: Source) -> Catalogue | None:
     except TpprError as fault:
         if by_folders is None:
             raise
+        if tables and len(by_folders.class_names) == 1:
+            raise TpprError(f"{fault} {_or_one_class(by_folders)}") from fault
         by_folders.notes.warn(f"The labels come from the folders, not from the table. {fault}")
         return by_folders
     if by_folders is None or (len(by_folders.class_names) == 1 and not listed.guessed):
         return listed.catalogue
+    if len(by_folders.class_names) == 1 < len(listed.catalogue.class_names) < len(listed.files):
+        raise TpprError(
+            f"'{tables[0].name}' may hold the images' labels. If so, pass --read "
+            f"table={tables[0].sheet or tables[0].file}. {_or_one_class(by_folders)}"
+        )
     return choose_between(source.tree, listed, by_folders, tables)
+
+
+def _or_one_class(by_folders: Catalogue) -> str:
+    return f"If all images are of the class '{by_folders.class_names[0]}', pass --read table=none."
 
 
 def _read_named(source: Source, file: str, locator: Locator) -> Catalogue:
@@ -142,6 +153,8 @@ def _by_folders(source: Source) -> Catalogue | None:
     except TpprError:
         return None
     names = catalogue.class_names
+    if all(map(class_folders.PORTION.fullmatch, names)):
+        return None
     return catalogue if len(names) > 1 or not _holds_everything(names[0]) else None
 
 

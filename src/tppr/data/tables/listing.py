@@ -28,7 +28,10 @@ class Listed:
     files: list[str]
     """By the keys of the catalogue's entries."""
     guessed: bool
-    """Whether a column was taken for the labels only because there is no other."""
+    """Whether a column was taken for the labels only because there is no other.
+
+    A held-out split or a file of class names shows that the table is meant for teaching.
+    """
 
 
 def list_images(
@@ -53,8 +56,11 @@ def list_images(
         _hold_out_by_folder(rows, files)
     rows.split_lists(first.name)
     rows.merge_repeats(np.fromiter(map(hash, files), np.int64, len(files)))
-    guessed = any(columns.guessed for columns in read)
-    return Listed(rows.catalogue(Files(tree, files), layout), files, guessed)
+    catalogue = rows.catalogue(Files(tree, files), layout)
+    guessed = any(columns.guessed for columns in read) and not names_file and not catalogue.test
+    if guessed and len(catalogue.class_names) == len(catalogue.train) > 2:
+        catalogue.notes.warn(f"No two images of '{first.table.name}' have the same label.")
+    return Listed(catalogue, files, guessed)
 
 
 def split_of_row(columns: Columns, cells: list[str], of_table: str) -> str | None:

@@ -282,7 +282,7 @@ def test_one_number_is_one_label_and_a_mark_for_no_value_is_none(tmp_path, mark)
 
 
 def test_a_number_with_an_exponent_is_that_number(tmp_path):
-    table = with_table(tmp_path, "path,label\na.jpg,1\nb.jpg,1.00E+00\nc.jpg,1.2000000e+01")
+    table = with_table(tmp_path, "path,label\na.jpg,1E+00\nb.jpg,1.00E+00\nc.jpg,1.2000000e+01")
     assert listed(table) == ("1=a 1=b 12=c", "")
 
 

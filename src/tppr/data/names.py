@@ -23,7 +23,7 @@ def tidy(spelling: str) -> str:
 
 def whole_number(text: str) -> str:
     """`1.0`, `1,0` and `1.00E+00` as `1`: a column of whole numbers gets decimals by one gap."""
-    if re.fullmatch(r"-?[0-9]\.[0-9]+[eE]\+0[0-8]", text) and float(text).is_integer():
+    if re.fullmatch(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-8]", text) and float(text).is_integer():
         return str(int(float(text)))
     found = re.fullmatch(r"(-?(?:0|[1-9][0-9]*))(?:\.0+|,00?)", text)
     return found[1] if found else text

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-EXTRAS := dev,dicom,diffusion,flower,onnx
+EXTRAS := dev,dicom,diffusion,flower,onnx,serve
 LOWEST ?= .venv-lowest
 
 .PHONY: install demo test test-deploy test-lowest nginx lint

@@ -184,6 +184,20 @@ def learn_settings(tiny_settings):
 
 
 @pytest.fixture(scope="session")
+def tiny(pytestconfig, tiny_dinov2):
+    """The default method on a tiny encoder."""
+    return {"backbone": tiny_dinov2, "image_size": 8, "device": pytestconfig.getoption("device")}
+
+
+@pytest.fixture(scope="session")
+def default_model(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("default")
+    site = write_classes(folder / "site", {"red": 12, "green": 12, "blue": 12})
+    tppr.learn(folder / "model", site, settings=tiny)
+    return folder / "model"
+
+
+@pytest.fixture(scope="session")
 def taught_model(learn_settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("taught")
     site = write_classes(folder / "site", {"red": 10, "green": 10, "blue": 10})

@@ -35,7 +35,8 @@ def test_the_three_formats_agree(tppr_command, taught_model, photos):
         return tppr_command("predict", taught_model, photos, "--top", 2, "--format", style).out
 
     rows = json.loads(printed("json"))
-    assert [set(row) for row in rows] == [{"path", "label", "score"}] * 12
+    assert [(row.pop("known"), row.pop("familiarity")) for row in rows] == [(None, None)] * 12
+    assert [list(row) for row in rows] == [["path", "label", "score"]] * 12
     assert all(row["label"] == Path(row["path"]).parent.name for row in rows[::2])
     from_csv = csv.DictReader(io.StringIO(printed("CSV")))
     assert [row | {"score": float(row["score"])} for row in from_csv] == rows
@@ -88,7 +89,13 @@ def test_evaluation_by_class_with_confusions(tppr_command, taught_model, photos)
     (photos / "red/100.png").rename(photos / "green/wrong.png")
     result = json.loads(tppr_command("evaluate", taught_model, photos, "--format", "json").out)
     assert (result["accuracy"], result["images"]) == (pytest.approx(500 / 6), 6)
-    assert result["per_class"]["green"] == {"accuracy": pytest.approx(200 / 3), "images": 3}
+    two_of_three = pytest.approx(200 / 3)
+    assert result["per_class"]["green"] == {
+        "accuracy": two_of_three,
+        "images": 3,
+        "precision": 100,
+        "recall": two_of_three,
+    }
     assert result["confusions"] == [{"label": "green", "predicted": "red", "images": 1}]
     with pytest.raises(TpprError, match="knows no class"):
         tppr.evaluate(taught_model, write_classes(photos.parent / "others", {"white": 1}))

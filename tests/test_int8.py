@@ -92,7 +92,7 @@ def test_an_exported_file_scores_as_predict_does(
     pixels = np.stack([Image.open(own.path).convert("RGB") for own in expected])
     inputs = ((pixels / 255 - steps["mean"]) / steps["std"]).transpose(0, 3, 1, 2).astype("float32")
     for count in (1, len(inputs)):
-        (scores,) = session.run(None, {"pixel_values": inputs[:count]})
+        (scores,) = session.run(["probabilities"], {"pixel_values": inputs[:count]})
         for row, own in zip(scores, expected, strict=False):
             found = row[metadata["class_names"].index(own.label)]
             assert found == pytest.approx(own.score, abs=tolerance)

@@ -1,7 +1,6 @@
 import csv
 import html
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from browser import FLAGS
 from helpers import files_of, write_classes
 
 import tppr
@@ -91,12 +91,7 @@ def test_the_page_in_a_browser(awkward_run, tmp_path):
         pytest.skip("chromium is not installed")
     shutil.copy(awkward_run / "report.html", tmp_path)  # alone, as it would be in a mail
     (tmp_path / "inspector.html").write_text(INSPECTOR)
-    flags = [
-        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-        *("--disable-background-networking", "--disable-component-update"),
-        *("--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'profile'}"),
-        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
-    ]
+    flags = [*FLAGS, "--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'profile'}"]
     command = [browser, *flags, "--dump-dom", (tmp_path / "inspector.html").as_uri()]
     shown = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", shown, re.DOTALL)[1]))

@@ -25,11 +25,6 @@ from tppr.storage.model_folder import read_card
 
 
 @pytest.fixture(scope="module")
-def tiny(pytestconfig, tiny_dinov2):
-    return {"backbone": tiny_dinov2, "image_size": 8, "device": pytestconfig.getoption("device")}
-
-
-@pytest.fixture(scope="module")
 def digits(tmp_path_factory):
     folder = tmp_path_factory.mktemp("digits")
     write_digits(folder / "new", dict.fromkeys(range(4), 15), 100)

@@ -14,10 +14,14 @@ if TYPE_CHECKING:
     from tppr.experiments.comparing import compare
     from tppr.experiments.running import run
     from tppr.inference.evaluation import Evaluation, evaluate
+    from tppr.inference.inspection import ModelInfo, info
+    from tppr.inference.loaded import Model, load
     from tppr.inference.onnx_export import export
     from tppr.inference.prediction import Prediction, predict
-    from tppr.lessons.inspection import ModelInfo, info
-    from tppr.lessons.learning import learn, restore
+    from tppr.inference.reviewing import review
+    from tppr.inference.serving import serve
+    from tppr.lessons.corrections import drop, forget, merge, rename
+    from tppr.lessons.learning import learn, purge, restore
     from tppr.progress import Status
     from tppr.reporting.comparison import Comparison
     from tppr.reporting.reports import report
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Comparison",
     "Evaluation",
+    "Model",
     "ModelInfo",
     "Prediction",
     "Results",
@@ -34,15 +39,23 @@ __all__ = [
     "TpprError",
     "check",
     "compare",
+    "drop",
     "evaluate",
     "export",
+    "forget",
     "info",
     "learn",
+    "load",
+    "merge",
     "predict",
     "prepare",
+    "purge",
+    "rename",
     "report",
     "restore",
+    "review",
     "run",
+    "serve",
 ]
 
 # Imported on first use, so that `tppr --help` does not wait for torch.
@@ -56,8 +69,12 @@ _HOMES = {
     "experiments.running": ["run"],
     "inference.evaluation": ["Evaluation", "evaluate"],
     "inference.prediction": ["Prediction", "predict"],
-    "lessons.inspection": ["ModelInfo", "info"],
-    "lessons.learning": ["learn", "restore"],
+    "inference.inspection": ["ModelInfo", "info"],
+    "lessons.learning": ["learn", "purge", "restore"],
+    "lessons.corrections": ["drop", "forget", "merge", "rename"],
+    "inference.loaded": ["Model", "load"],
+    "inference.reviewing": ["review"],
+    "inference.serving": ["serve"],
     "inference.onnx_export": ["export"],
     "reporting.reports": ["report"],
 }

@@ -18,7 +18,7 @@ from tppr.encoders.loading import load_encoder
 from tppr.errors import Diverged
 from tppr.federation.roles import Common
 from tppr.federation.task import Shard, Task
-from tppr.federation.transport import InProcessTransport, Traffic
+from tppr.federation.transport import InProcessTransport, Traffic, Watcher
 from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
 from tppr.methods import check_fit, find_method
@@ -66,10 +66,10 @@ class Federation:
         backbone.cache = cache(lambda readout: FeatureCache(*identity, *readout))
 
     def transport(
-        self, task: Task, shards: Sequence[Shard], traffic: Traffic
+        self, task: Task, shards: Sequence[Shard], traffic: Traffic, watch: Watcher | None = None
     ) -> InProcessTransport:
         resident = [replace(shard, data=shard.data.to(self.backbone.device)) for shard in shards]
-        return InProcessTransport(self.make_site, task, resident, traffic, self.memories)
+        return InProcessTransport(self.make_site, task, resident, traffic, self.memories, watch)
 
     def logits(self, classifier: Classifier, images: Tensor) -> Tensor:
         logits = classifier.classify(partial(self.backbone.features, images)).cpu()

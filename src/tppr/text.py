@@ -37,6 +37,10 @@ def from_cell(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and to_cell(cell[1:]) == cell else cell
 
 
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tppr.cli import deployment, experiments, models, sources
+from tppr.cli import corrections, deployment, experiments, models, sources
 from tppr.errors import TpprError, first_line
 from tppr.text import printable
 
@@ -23,14 +23,19 @@ for command in (
     models.learn,
     models.predict,
     models.evaluate,
+    models.review,
     models.info,
     models.export,
+    models.serve,
+    corrections.forget,
     models.restore,
+    corrections.purge,
     experiments.run,
     experiments.compare,
     experiments.report,
 ):
     app.command()(command)
+app.add_typer(corrections.classes, name="classes")
 app.add_typer(deployment.federation, name="federation")
 app.add_typer(deployment.site, name="site")
 

@@ -215,6 +215,23 @@ def create_site(
 
 
 @site.command()
+def withdraw(
+    folder: Site,
+    cancel: Annotated[bool, typer.Option("--cancel", help="Take part again.")] = False,
+) -> None:
+    """Bring no more images, and have all that this site gave taken out of the model."""
+    from tppr.deployment.site.folder import SiteFolder
+
+    SiteFolder(folder).withdraws = not cancel
+    _say(
+        "This site takes part again."
+        if cancel
+        else "The operator's next 'tppr federation learn' takes this site's part out of the model, "
+        "and sees that part unmasked. Keep 'tppr site join' running until then."
+    )
+
+
+@site.command()
 def join(
     folder: Site,
     source: Annotated[

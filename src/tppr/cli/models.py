@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,12 +12,15 @@ import typer
 import tppr
 from tppr.cli import options
 from tppr.cli.options import flag
+from tppr.errors import TpprError
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The model folder.")]
 Weights = Annotated[
     str | None, flag("NAME_OR_FOLDER", "Where the model's backbone is now, if it has moved.")
 ]
 FORMAT = typer.Option("--format", case_sensitive=False, help="How to print the result.")
+Style = Annotated[Literal["table", "json"], FORMAT]
+Threshold = Annotated[float | None, flag("X", "The least familiarity that counts as known: 0.5.")]
 
 
 def learn(
@@ -37,6 +41,14 @@ def learn(
     read: options.Read = None,
     window: options.Window = None,
     assignments: options.Assignments = None,
+    relabel: Annotated[
+        bool, typer.Option("--relabel", help="Move taught images that come under another label.")
+    ] = False,
+    check: Annotated[
+        str | None, flag("SOURCE", "Held-out images. A lesson that harms them is refused.")
+    ] = None,
+    max_drop: Annotated[float | None, flag("POINTS", "The loss that --check allows: 5.")] = None,
+    style: Style = "table",
 ) -> None:
     """Create a model from the sites' images, or teach it more.
 
@@ -58,9 +70,16 @@ def learn(
     )
     with showing_progress() as progress:
         learned = tppr.learn(
-            model, sites, settings=settings, read=options.given_read(read), progress=progress
+            model,
+            sites,
+            settings=settings,
+            read=options.given_read(read),
+            relabel=relabel,
+            check=check,
+            max_drop=max_drop,
+            progress=progress,
         )
-    print_model(learned)
+    print_model(learned, style)
 
 
 def predict(
@@ -70,6 +89,7 @@ def predict(
     ],
     top: Annotated[int, typer.Option(metavar="K", help="Classes to list for each image.")] = 1,
     style: Annotated[Literal["table", "csv", "json"], FORMAT] = "table",
+    threshold: Threshold = None,
     backbone: Weights = None,
     device: options.Device = None,
 ) -> None:
@@ -79,7 +99,13 @@ def predict(
 
     with showing_progress() as progress:
         predictions = tppr.predict(
-            model, paths, top=top, backbone=backbone, device=device or "auto", progress=progress
+            model,
+            paths,
+            top=top,
+            threshold=threshold,
+            backbone=backbone,
+            device=device or "auto",
+            progress=progress,
         )
     WRITERS[style](predictions, sys.stdout)
 
@@ -87,7 +113,11 @@ def predict(
 def evaluate(
     model: Model,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="Labelled images.")],
-    style: Annotated[Literal["table", "json"], FORMAT] = "table",
+    style: Style = "table",
+    min_accuracy: Annotated[
+        float | None, flag("PERCENT", "Below this accuracy, end with exit status 1.")
+    ] = None,
+    threshold: Threshold = None,
     backbone: Weights = None,
     device: options.Device = None,
     read: options.Read = None,
@@ -96,11 +126,14 @@ def evaluate(
     from tppr.cli.display import plain_console, showing_progress
     from tppr.cli.tables import evaluation_summary
 
+    if min_accuracy is not None and not (min_accuracy == 0 or 1 < min_accuracy <= 100):
+        raise TpprError(f"--min-accuracy takes a percentage, such as 90; got {min_accuracy:g}.")
     with showing_progress() as progress:
         result = tppr.evaluate(
             model,
             source,
             read=options.given_read(read),
+            threshold=threshold,
             backbone=backbone,
             device=device or "auto",
             progress=progress,
@@ -109,11 +142,63 @@ def evaluate(
         typer.echo(json.dumps(asdict(result), indent=2))
     else:
         plain_console().print(evaluation_summary(result))
+    if min_accuracy is not None and result.accuracy < min_accuracy:
+        raise TpprError(f"The accuracy, {result.accuracy:.2f} %, is below {min_accuracy:g} %.")
 
 
-def info(model: Model) -> None:
-    """Show the classes, when each was learned, and from how many images."""
-    print_model(tppr.info(model))
+def review(
+    model: Model,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="Images, labelled or not.")],
+    out: Annotated[Path, flag("FILE.html", "The page to write.")],
+    threshold: Threshold = None,
+    backbone: Weights = None,
+    device: options.Device = None,
+    read: options.Read = None,
+) -> None:
+    """Write a page of pictures on which to find and correct wrong labels."""
+    from tppr.cli.display import print_wide, showing_progress
+
+    with showing_progress() as progress:
+        tppr.review(
+            model,
+            source,
+            out,
+            read=options.given_read(read),
+            threshold=threshold,
+            backbone=backbone,
+            device=device or "auto",
+            progress=progress,
+        )
+    print_wide(f"Wrote {out}")
+
+
+def serve(
+    model: Model,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a secret in TPPR_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any.")] = 8000,
+    threshold: Threshold = None,
+    backbone: Weights = None,
+    device: options.Device = None,
+) -> None:
+    """Answer requests over HTTP until stopped, always with the model's newest version."""
+    from tppr.cli.display import showing_progress
+
+    with showing_progress(), suppress(KeyboardInterrupt):
+        tppr.serve(
+            model,
+            host=host,
+            port=port,
+            threshold=threshold,
+            backbone=backbone,
+            device=device or "auto",
+        )
+
+
+def info(model: Model, style: Style = "table") -> None:
+    """Show the classes, when each was learned and from how many images, and any corrections."""
+    print_model(tppr.info(model), style)
 
 
 def export(
@@ -127,20 +212,25 @@ def export(
             show_default=False,
         ),
     ] = None,
+    threshold: Threshold = None,
     backbone: Weights = None,
 ) -> None:
     """Write the whole model as one ONNX file."""
-    tppr.export(model, onnx, backbone=backbone, int8=int8)
+    tppr.export(model, onnx, backbone=backbone, int8=int8, threshold=threshold)
     typer.echo(f"Wrote {onnx}")
 
 
 def restore(model: Model) -> None:
-    """Go back to the version before the last learn. Run it again to undo that."""
+    """Go back to the version before the last change. Run it again to undo that."""
     print_model(tppr.restore(model))
 
 
-def print_model(model: "tppr.ModelInfo") -> None:
+def print_model(model: "tppr.ModelInfo", style: str = "table") -> None:
     from tppr.cli.display import plain_console
     from tppr.cli.tables import model_summary
+    from tppr.inference.inspection import info_as_json
 
-    plain_console().print(model_summary(model))
+    if style == "json":
+        typer.echo(json.dumps(info_as_json(model), indent=2))
+    else:
+        plain_console().print(model_summary(model))

@@ -19,7 +19,10 @@ def write_table(predictions: Sequence[Prediction], out: TextIO) -> None:
     for prediction in predictions:
         label = printable(prediction.label)
         padding = " " * (width - cell_len(label))
-        out.write(f"{label}{padding}  {prediction.score:.3f}  {printable(prediction.path)}\n")
+        doubt = "  (unlike all that were taught)" if prediction.known is False else ""
+        out.write(
+            f"{label}{padding}  {prediction.score:.3f}  {printable(prediction.path)}{doubt}\n"
+        )
 
 
 def write_csv(predictions: Sequence[Prediction], out: TextIO) -> None:
@@ -27,9 +30,12 @@ def write_csv(predictions: Sequence[Prediction], out: TextIO) -> None:
     if not all(p.path.isascii() and p.label.isascii() for p in predictions):
         out.write("\ufeff")
     # Quoted throughout, since some spreadsheets also split at semicolons.
-    out.write("path,label,score\n")
+    tells_unknown = predictions[0].known is not None
+    out.write("path,label,score,known,familiarity\n" if tells_unknown else "path,label,score\n")
     writer = csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows((to_cell(p.path), to_cell(p.label), p.score) for p in predictions)
+    for p in predictions:
+        more = (str(p.known).lower(), p.familiarity) if tells_unknown else ()
+        writer.writerow((to_cell(p.path), to_cell(p.label), p.score, *more))
 
 
 def write_json(predictions: Sequence[Prediction], out: TextIO) -> None:

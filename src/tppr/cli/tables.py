@@ -8,8 +8,9 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from tppr.inference.evaluation import ClassScore, Evaluation
-from tppr.lessons.inspection import ModelInfo
+from tppr.inference.evaluation import Evaluation
+from tppr.inference.figures import ClassScore
+from tppr.inference.inspection import ModelInfo
 from tppr.progress import clock
 from tppr.reporting.comparison import Comparison
 from tppr.reporting.sheets import full_sheet
@@ -67,7 +68,13 @@ def model_summary(info: ModelInfo) -> Group:
         f"Scores: {'calibrated' if info.calibrated else 'not calibrated'}   "
         f"Previous version: {'kept' if info.can_restore else 'none'}"
     )
-    return Group(Text(facts), _table(["Class", "Images", "Lesson", "Learned"], rows))
+    tables = [_table(["Class", "Images", "Lesson", "Learned"], rows)]
+    if info.corrections:
+        made = (
+            (own.what, f"{own.made_at.astimezone():%Y-%m-%d %H:%M}") for own in info.corrections
+        )
+        tables.append(_table(["Correction", "Made"], made))
+    return Group(Text(facts), *tables)
 
 
 def class_counts(counts: dict[str, int]) -> Table:
@@ -82,9 +89,31 @@ def scores_table(heading: str, scores: dict[str, ClassScore]) -> Table:
 def evaluation_summary(result: Evaluation) -> Group:
     headline = (
         f"Accuracy: {result.accuracy:.1f} % of {result.images} images   "
-        f"Calibration error: {result.calibration_error:.3f}"
+        f"Calibration error: {result.calibration_error:.3f}\n"
+        f"Balanced accuracy: {result.balanced_accuracy:.1f} %"
     )
-    tables = [scores_table("Class", result.per_class)]
+    if found := result.unknown_detection:
+        headline += (
+            f"\nUntaught classes: AUROC {found.auroc:.1f}; {found.untaught_rejected:.1f} % of "
+            f"their images are rejected, and {found.taught_known:.1f} % of the rest are known"
+        )
+    by_class = (
+        (
+            name,
+            own.images,
+            f"{own.accuracy:.1f}",
+            "n/a" if own.precision is None else f"{own.precision:.1f}",
+        )
+        for name, own in result.per_class.items()
+    )
+    answered = (
+        (f"{own.share:.0f}", f"{own.least_score:.3f}", f"{own.accuracy:.1f}")
+        for own in result.answered
+    )
+    tables = [
+        _table(["Class", "Images", "Accuracy (%)", "Precision (%)"], by_class),
+        _table(["Surest images (%)", "From the score", "Accuracy (%)"], answered, left=0),
+    ]
     if result.confusions:
         mistakes = ((own.label, own.predicted, own.images) for own in result.confusions)
         tables.append(_table(["Class", "Taken for", "Images"], mistakes, left=2))

@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from tppr.text import storable
 
@@ -33,8 +33,12 @@ class ClassIndex:
     """Numbers classes in order of arrival, and keeps each under its first spelling."""
 
     def __init__(
-        self, names: Iterable[str] = (), warn: Callable[[str], None] = logger.warning
+        self,
+        names: Iterable[str] = (),
+        warn: Callable[[str], None] = logger.warning,
+        aliases: Mapping[str, str] | None = None,
     ) -> None:
+        """`aliases` gives, for a former name, that of its class among `names`."""
         self.names: list[str] = []
         self.spellings: list[str] = []
         """As first met, so that a later merge can show them."""
@@ -45,6 +49,8 @@ class ClassIndex:
         for name in names:
             # A stored model may have both 1 and 1.0, and its labels must not shift.
             self._enter(name, self._by_key.get(name_key(name)))
+        for former, name in (aliases or {}).items():
+            self._by_key.setdefault(name_key(former), self._by_spelling[name])
 
     def add(self, spelling: str) -> int:
         """Return the label of this spelling, saying so if it joins a class spelt otherwise."""

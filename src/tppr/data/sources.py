@@ -75,6 +75,20 @@ def list_unlabelled(name: str, resources: ExitStack) -> Sequence[Entry]:
     return Entries(Files(tree, tree.images), np.arange(count), np.full(count, -1))
 
 
+def list_every_image(name: str, resources: ExitStack) -> list[Entries]:
+    """Those of an image file, a folder or an archive, whatever its layout; or else those that a
+    table or a data set names."""
+    path = Path(name)
+    if path.is_dir() or (path.is_file() and is_archive(path)):
+        tree = DiskTree(path) if path.is_dir() else open_archive(path, resources)
+        if count := len(tree.images):
+            return [Entries(Files(tree, tree.images), np.arange(count), np.full(count, -1))]
+    elif path.is_file() and not path.name.lower().endswith(table_files.SUFFIXES):
+        return [Entries(Files(DiskTree(path.parent, lenient=True), [path.name]), [0], [-1])]
+    catalogue = resources.enter_context(open_source(name, True, quiet=True))
+    return [catalogue.train, catalogue.test]
+
+
 def _list(
     name: str,
     resources: ExitStack,

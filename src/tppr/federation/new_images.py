@@ -64,7 +64,7 @@ class NewImages:
 
 def read_new_images(
     sources: Sequence[str],
-    known: list[str],
+    classes: ClassIndex,
     taught: set[int],
     setup: Reading,
     resources: ExitStack,
@@ -73,9 +73,9 @@ def read_new_images(
 ) -> NewImages:
     """Look through every site, leaving out repeats and the images whose digests are in `taught`.
 
-    The images can be read until `resources` closes.
+    New classes are added to `classes`. The images can be read until `resources` closes.
     """
-    classes, sites = ClassIndex(known), {}
+    known, sites = list(classes.names), {}
     leave_out = torch.tensor(list(taught), dtype=torch.int64)
     # All are listed first, so that a wrong last site fails before the first is decoded.
     catalogues = [

@@ -11,6 +11,9 @@ from tppr.federation.task import Shard, Task
 from tppr.records import Record, Total
 from tppr.storage.memories import Memories
 
+Watcher = Callable[[int, Record], None]
+"""Is shown each site's reply. The site is right for methods that answer `one_by_one`."""
+
 
 @dataclass
 class Traffic:
@@ -48,7 +51,9 @@ class InProcessTransport:
         shards: Sequence[Shard],
         traffic: Traffic,
         memories: Memories,
+        watch: Watcher | None = None,
     ) -> None:
+        self._watch = watch
         self._make_site = make_site
         self._task = task
         self._shards = [
@@ -68,7 +73,10 @@ class InProcessTransport:
             self._traffic.down += sizes(briefing, len(self._shards))
         self._traffic.down += sizes(request, len(self._shards))
         total = Total()
-        for reply in self._site.answers()[round.phase.name](round.index, request, self._shards):
+        replies = self._site.answers()[round.phase.name](round.index, request, self._shards)
+        for place, reply in enumerate(replies):
+            if self._watch:
+                self._watch(self._shards[place].site, reply)
             self._traffic.up += sizes(reply)
             total.add(reply)
         return total.result()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tppr.encoders.readout import Readout, readout_as_tensor, readout_from_tensor
-from tppr.records import STORED_AS, Record
+from tppr.records import STORED_AS, Record, Tensors
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Classifier(Record):
     """(N,), or empty. If given, `prompts` stacks several, and this says which scores each class."""
     taps: Tensor = field(default_factory=lambda: readout_as_tensor(()))
     """The `readout`, as it is stored."""
+    familiarity: Tensors = field(default_factory=dict)
+    """Those of a `Familiarity`, or none."""
 
     @cached_property
     def readout(self) -> Readout:

@@ -54,10 +54,13 @@ class Sums(Record):
             self.second_moment + later.second_moment,
         )
 
-    def spread(self, labels: Sequence[int], classes: int) -> "Sums":
-        """These rows as those of `labels`, among so many classes."""
+    def __sub__(self, part: "Sums") -> "Sums":
+        return self + Sums(-part.counts, -part.class_sums, -part.second_moment)
+
+    def spread(self, rows: Sequence[int] | Tensor, classes: int) -> "Sums":
+        """Add each row to the one that `rows` names, among so many."""
         counts, class_sums = (
-            own.new_zeros(classes, *own.shape[1:]).index_copy_(0, torch.tensor(labels), own)
+            own.new_zeros(classes, *own.shape[1:]).index_add_(0, torch.as_tensor(rows).long(), own)
             for own in (self.counts, self.class_sums)
         )
         return Sums(counts, class_sums, self.second_moment)

@@ -5,10 +5,12 @@ Shapes: N classes that have images, D width, R rank.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from tppr.heads.familiarity import Familiarity
 from tppr.heads.gcv import Spectrum
 from tppr.heads.sums import Sums
 
@@ -33,6 +35,8 @@ _PRIOR_SPREAD = 0.25
 _LEAST_REAL_SHARE = 0.1
 # In squared Mahalanobis distance. Classes that differ by rounding alone get equal scores.
 _LEAST_NOISE = 1e-4
+# With more of them, familiarity told untaught classes apart no better.
+_LEADING_AXES = 64
 _LEAST_DISTANCE = 1e-12
 _NEVER = -1e9
 
@@ -44,6 +48,60 @@ class TunedHead:
     bias: Tensor
     columns: slice
     penalty: float
+    familiarity: Familiarity | None = None
+    """Of the classes that have images. None if there is only one."""
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """Gaussian classes that share one shrunk covariance, about the centre of their means."""
+
+    penalty: float
+    weight_NR: Tensor
+    real_N: Tensor
+    """Each mean's squared Mahalanobis distance less what its own error adds, even below zero."""
+    squared_lengths_N: Tensor
+    """The same, kept above zero."""
+    image_distance: float
+    """A new image's squared Mahalanobis distance from the mean of its class."""
+    sharpness: Tensor
+
+    @classmethod
+    def of(cls, spectrum: Spectrum, penalty: float) -> Self:
+        """With about as many dimensions as images, new images lie much further from their class's
+        mean than the summed ones did. GCV's factor, 1 − fitted / spare degrees of freedom, says how
+        much."""
+        counts, images = spectrum.counts_N, float(spectrum.counts_N.sum())
+        damped_R, means_NR = spectrum.values_R + penalty, spectrum.class_sums_NR / counts[:, None]
+        within_RR = damped_R.diag().addmm_(spectrum.class_sums_NR.T, means_NR, alpha=-1)
+        root, failed = torch.linalg.cholesky_ex(within_RR)
+        if failed:  # images were taken out on other hardware, whose features differ a little
+            return cls.of(spectrum, 2 * penalty)
+        weight_NR = torch.cholesky_solve(means_NR.T, root).T
+
+        # The trace of the inverse of `within`, by Woodbury's identity.
+        inverse_trace = ((1 + (weight_NR * spectrum.class_sums_NR).sum(0)) / damped_R).sum()
+        fitted, spare = len(damped_R) - penalty * float(inverse_trace), images - len(counts)
+        unfitted = min(1.0, max(1 / images, 1 - fitted / spare)) if spare else 1.0
+
+        # A mean of n images is itself off by 1/n of an image's squared distance. Left in, that
+        # would push every image away from the rare classes.
+        image_distance = (1 - unfitted) / unfitted
+        mean_errors_N = image_distance / counts
+
+        # About the classes' centre, so that each class counts once.
+        means_NR, weight_NR = means_NR - means_NR.mean(0), weight_NR - weight_NR.mean(0)
+        distances_N = (weight_NR * means_NR).sum(1)
+        real_N = distances_N - mean_errors_N
+
+        lead = (distances_N.mean() - mean_errors_N.mean() * (1 - 1 / len(counts))).clamp(min=0)
+        logit_scatter = (distances_N - penalty * weight_NR.square().sum(1)).mean().clamp(min=0)
+        variance = (logit_scatter / unfitted**2 + (_PRIOR_SPREAD * lead) ** 2) / (spare + 1)
+        # Labels must outlast a lead that the noise hides, so a little of it always remains.
+        lead = lead.clamp(min=distances_N.mean() / images)
+        sharpness = _sharpness(lead, variance + _LEAST_NOISE / images**2)
+        lengths_N = real_N.clamp(min=_LEAST_REAL_SHARE * distances_N)
+        return cls(penalty, weight_NR, real_N, lengths_N, image_distance, sharpness)
 
 
 def tuned_discriminant(sums: Sums, candidates: Sequence[slice]) -> TunedHead:
@@ -65,10 +123,21 @@ def tuned_discriminant(sums: Sums, candidates: Sequence[slice]) -> TunedHead:
     spectra = [Spectrum.of(scatter[own, own], class_sums[:, own], counts) for own in candidates]
     best, penalty = _least_error(spectra)
     columns, spectrum = candidates[best], spectra[best]
-    weight_NR, bias_N = _calibrated_discriminant(spectrum, penalty)
-    weight[present, columns] = weight_NR @ spectrum.vectors_DR.T * scale[columns]
-    bias[present] = bias_N
-    return TunedHead(weight.float(), (bias - weight @ mean).float(), columns, penalty)
+    fit = _Fit.of(spectrum, penalty)
+    to_features_RD = weight.new_zeros(len(spectrum.values_R), len(scale))
+    to_features_RD[:, columns] = spectrum.vectors_DR.T
+    is_chosen = torch.zeros_like(scale, dtype=torch.bool)
+    is_chosen[columns] = True
+    scale = scale * is_chosen
+    rows_ND, centre = fit.weight_NR @ to_features_RD * scale, sums.class_means[present].mean(0)
+
+    stretch_N = _towards_one_length(fit.squared_lengths_N)
+    weight[present] = fit.sharpness * stretch_N[:, None] * rows_ND
+    bias[present] = -fit.sharpness * stretch_N.square() * fit.real_N / 2
+    familiarity = _familiarity(fit, spectrum, rows_ND, centre, scale, to_features_RD)
+    return TunedHead(
+        weight.float(), (bias - weight @ centre).float(), columns, penalty, familiarity
+    )
 
 
 def _variances(scatter_DD: Tensor, images: float) -> Tensor:
@@ -87,44 +156,19 @@ def _least_error(spectra: Sequence[Spectrum]) -> tuple[int, float]:
     return best, float(penalties[best, step])
 
 
-def _calibrated_discriminant(spectrum: Spectrum, penalty: float) -> tuple[Tensor, Tensor]:
-    """Weight (N, R) and bias (N,) of Gaussian classes that share one shrunk covariance.
-
-    With about as many dimensions as images, new images lie much further from their class's mean
-    than the summed ones did. GCV's factor, 1 − fitted / spare degrees of freedom, says how much.
-    """
-    counts, images = spectrum.counts_N, float(spectrum.counts_N.sum())
-    damped_R, means_NR = spectrum.values_R + penalty, spectrum.class_sums_NR / counts[:, None]
-    within_RR = damped_R.diag().addmm_(spectrum.class_sums_NR.T, means_NR, alpha=-1)
-    weight_NR = torch.cholesky_solve(means_NR.T, torch.linalg.cholesky(within_RR)).T
-
-    # The trace of the inverse of `within`, by Woodbury's identity.
-    inverse_trace = ((1 + (weight_NR * spectrum.class_sums_NR).sum(0)) / damped_R).sum()
-    fitted, spare = len(damped_R) - penalty * float(inverse_trace), images - len(counts)
-    unfitted = 1 - fitted / spare if spare else 1.0
-
-    # A mean of n images is itself off by 1/n of an image's squared distance. Left in, that would
-    # push every image away from the rare classes.
-    image_distance = (1 - unfitted) / unfitted
-    mean_errors_N = image_distance / counts
-
-    # About the classes' centre, so that each class counts once.
-    centre_R = means_NR.mean(0)
-    means_NR, weight_NR = means_NR - centre_R, weight_NR - weight_NR.mean(0)
-    distances_N = (weight_NR * means_NR).sum(1)
-    real_N = distances_N - mean_errors_N
-
-    lead = (distances_N.mean() - mean_errors_N.mean() * (1 - 1 / len(counts))).clamp(min=0)
-    logit_scatter = (distances_N - penalty * weight_NR.square().sum(1)).mean().clamp(min=0)
-    variance = (logit_scatter / unfitted**2 + (_PRIOR_SPREAD * lead) ** 2) / (spare + 1)
-    # Labels must outlast a lead that the noise hides, so a little of it always remains.
-    lead = lead.clamp(min=distances_N.mean() / images)
-    sharpness = _sharpness(lead, variance + _LEAST_NOISE / images**2)
-
-    stretch_N = _towards_one_length(real_N.clamp(min=_LEAST_REAL_SHARE * distances_N))
-    weight_NR = weight_NR * stretch_N[:, None]
-    bias_N = -stretch_N.square() * real_N / 2 - weight_NR @ centre_R
-    return sharpness * weight_NR, sharpness * bias_N
+def _familiarity(
+    fit: _Fit, spectrum: Spectrum, rows_ND: Tensor, centre: Tensor, scale: Tensor, axes: Tensor
+) -> Familiarity:
+    width, rank = spectrum.vectors_DR.shape
+    rest = rank - min(_LEADING_AXES, rank, width // 4)
+    damping = (1 / (spectrum.values_R[:rest] + fit.penalty)).sum() + (width - rank) / fit.penalty
+    lengths_N = (fit.squared_lengths_N + _LEAST_DISTANCE).sqrt()
+    expected_N = lengths_N / (lengths_N.square() + fit.image_distance).sqrt()
+    # The centre of few classes lies between them, which scatters the angles more.
+    expected_N = expected_N * (1 - 1 / len(rows_ND) ** 2)
+    whitening = scale * (damping / (width - rank + rest)).sqrt()
+    parts = centre, whitening, axes[rest:], rows_ND / lengths_N[:, None], 1 / expected_N
+    return Familiarity(*(own.float() for own in parts))
 
 
 def _sharpness(lead: Tensor, variance: Tensor) -> Tensor:

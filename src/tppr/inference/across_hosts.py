@@ -18,7 +18,7 @@ from tppr.deployment.protocol.messages import (
 )
 from tppr.errors import TpprError
 from tppr.inference import evaluation
-from tppr.inference.evaluation import ClassScore
+from tppr.inference.figures import ClassScore
 from tppr.storage.model_folder import find_card, read_card
 
 logger = logging.getLogger(__name__)

@@ -1,9 +1,9 @@
 """Score a saved model on labelled images."""
 
 import logging
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from tppr.data.sources import open_source
 from tppr.errors import TpprError, name_some
 from tppr.federation.history import History
 from tppr.heads.calibration import calibration_error
+from tppr.inference import figures
 from tppr.inference.predictor import Predictor, account_for
 from tppr.progress import Listener
 from tppr.storage.files import StrPath
@@ -21,34 +22,25 @@ from tppr.storage.model_folder import read_part
 
 logger = logging.getLogger(__name__)
 
-_CONFUSIONS = 10
-
-
-@dataclass(frozen=True)
-class ClassScore:
-    accuracy: float
-    images: int
-
-
-@dataclass(frozen=True)
-class Confusion:
-    label: str
-    predicted: str
-    images: int
-
 
 @dataclass(frozen=True)
 class Evaluation:
     accuracy: float
     """In percent."""
     images: int
-    per_class: dict[str, ClassScore]
-    confusions: list[Confusion]
+    per_class: dict[str, figures.ClassFigures]
+    confusions: list[figures.Confusion]
     """The commonest, first."""
     calibration_error: float
     unknown_classes: dict[str, int]
-    """Images by class that the model has not learned. They are in no other figure."""
+    """Images by class that the model has not learned. They count in `unknown_detection` alone."""
     skipped_images: list[str]
+    balanced_accuracy: float = 0.0
+    """The mean of the classes' recalls."""
+    confusion_matrix: dict[str, dict[str, int]] = field(default_factory=dict)
+    """Images by label, then by predicted class. Empty cells are left out."""
+    answered: list[figures.Answered] = field(default_factory=list)
+    unknown_detection: figures.UnknownDetection | None = None
 
 
 def evaluate(
@@ -56,60 +48,58 @@ def evaluate(
     source: StrPath,
     *,
     read: Mapping[str, Any] | None = None,
+    threshold: float | None = None,
     backbone: StrPath | None = None,
     device: str = "auto",
     progress: Listener | None = None,
 ) -> Evaluation:
     """Score the model on the source's test split, or on all of it if it has none."""
-    skipped: list[Skipped] = []
-    pairs, scores, seen_before = [], [], 0
+    skipped, answers, seen_before = list[Skipped](), list[figures.Answer](), 0
+    familiarities: dict[bool, list[float]] = {True: [], False: []}
     with open_source(str(source), True, read, listener=progress) as catalogue:
-        predictor = Predictor(model, backbone, device)
-        names = predictor.card.class_names
-        index, split = ClassIndex(names), catalogue.test or catalogue.train
-        labels = map(index.find, catalogue.class_names)
-        entries = split.relabelled([-1 if label is None else label for label in labels])
-        unknown = {
-            name: n for name, n in catalogue.counts(split).items() if index.find(name) is None
-        }
-        if not entries:
+        predictor = Predictor(model, backbone, device, threshold=threshold)
+        names, split = predictor.class_names, catalogue.test or catalogue.train
+        index = ClassIndex(names, aliases=predictor.card.aliases)
+        counts = catalogue.counts(split)
+        unknown = {name: count for name, count in counts.items() if index.find(name) is None}
+        if len(unknown) == len(counts):
             raise TpprError(f"The model knows no class of '{source}': {name_some(list(unknown))}")
         if unknown:
             logger.warning(
                 "Left out, as the model has not learned them: %s", name_some(list(unknown))
             )
+        # Images of other classes are worth a pass only if the model can tell them.
+        other = len(names) if predictor.classifier.familiarity else -1
+        labels = [other if own is None else own for own in map(index.find, catalogue.class_names)]
         history = History.from_tensors(read_part(predictor.folder, predictor.card, "history"))
         taught = set(history.digests.tolist())
-        for entry, pixels, probabilities in predictor.score(entries, skipped, progress):
-            pairs.append((names[entry.label], names[int(probabilities.argmax())]))
-            scores.append(float(probabilities.max()))
-            seen_before += digest_of(pixels) in taught
-    account_for(skipped, readable=len(pairs))
+        for entry, pixels, assessed in predictor.score(split.relabelled(labels), skipped, progress):
+            if assessed.familiarity is not None:
+                familiarities[entry.label != other].append(assessed.familiarity)
+            if entry.label != other:
+                score, found = assessed.probabilities.max(0)
+                answers.append(figures.Answer(names[entry.label], names[found], float(score)))
+                seen_before += digest_of(pixels) in taught
+    account_for(skipped, readable=len(answers))
     if seen_before:
         logger.warning("The model was taught %d of these images, which flatters it.", seen_before)
-    return _summarise(pairs, scores, unknown, skipped)
 
-
-def _summarise(
-    pairs: list[tuple[str, str]],
-    scores: list[float],
-    unknown: dict[str, int],
-    skipped: list[Skipped],
-) -> Evaluation:
-    correct = [label == predicted for label, predicted in pairs]
-    by_pair, by_label = Counter(pairs), Counter(label for label, _ in pairs)
-    mistakes = [
-        Confusion(*pair, count) for pair, count in by_pair.most_common() if pair[0] != pair[1]
-    ]
+    correct, per_class = [own.label == own.predicted for own in answers], figures.per_class(answers)
+    scores, detection = torch.tensor([own.score for own in answers]), None
+    if familiarities[False]:
+        detection = figures.unknown_detection(
+            familiarities[True], familiarities[False], predictor.threshold
+        )
     return Evaluation(
-        accuracy=100 * sum(correct) / len(pairs),
-        images=len(pairs),
-        per_class={
-            name: ClassScore(100 * by_pair[name, name] / count, count)
-            for name, count in sorted(by_label.items())
-        },
-        confusions=mistakes[:_CONFUSIONS],
-        calibration_error=calibration_error(torch.tensor(scores), torch.tensor(correct)),
+        accuracy=100 * sum(correct) / len(answers),
+        images=len(answers),
+        per_class=per_class,
+        confusions=figures.commonest_confusions(answers),
+        calibration_error=calibration_error(scores, torch.tensor(correct)),
         unknown_classes=unknown,
         skipped_images=list(map(str, skipped)),
+        balanced_accuracy=fmean(own.accuracy for own in per_class.values()),
+        confusion_matrix=figures.confusion_matrix(answers),
+        answered=figures.by_share_answered(answers),
+        unknown_detection=detection,
     )

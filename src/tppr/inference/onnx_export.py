@@ -20,7 +20,7 @@ from tppr.inference.predictor import Predictor
 from tppr.seeding import torch_stream
 from tppr.storage.files import StrPath, write_atomically
 
-_OUTPUT = "probabilities"
+_OUTPUTS = "probabilities", "known", "familiarity"
 _TOLERANCE = 5e-3
 
 
@@ -30,8 +30,8 @@ class _Whole(nn.Module):
         self.backbone = predictor.backbone
         self.predictor = predictor
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.predictor.probabilities(partial(self.backbone.encode, inputs))
+    def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        return self.predictor.outputs(partial(self.backbone.encode, inputs))
 
 
 class _Head(nn.Module):
@@ -39,15 +39,21 @@ class _Head(nn.Module):
         super().__init__()
         self.predictor = predictor
 
-    def forward(self, features: Tensor) -> Tensor:
-        return self.predictor.probabilities(lambda *_, **__: features)
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        return self.predictor.outputs(lambda *_, **__: features)
 
 
 def export(
-    model: StrPath, onnx: StrPath, *, backbone: StrPath | None = None, int8: bool | None = None
+    model: StrPath,
+    onnx: StrPath,
+    *,
+    backbone: StrPath | None = None,
+    int8: bool | None = None,
+    threshold: float | None = None,
 ) -> None:
     """The file maps standardised images (batch, 3, size, size) to probabilities (batch, classes).
 
+    If the model has a familiarity, the outputs `known` and `familiarity` (batch) follow.
     Its products are in 8 bits if `int8` says so, or by default if the model was taught so.
     Its metadata holds `class_names` and `preprocessing` as JSON. It is run and compared with the
     model before it is written.
@@ -59,10 +65,10 @@ def export(
         raise TpprError(f"Cannot write '{file}': give a file name in a folder that exists.")
     if file.exists() and file.suffix.lower() != ".onnx":
         raise TpprError(f"'{file}' exists and is not an .onnx file, so it is not overwritten.")
-    predictor = Predictor(model, backbone, "cpu", int8)
+    predictor = Predictor(model, backbone, "cpu", int8, threshold)
     probes = predictor.backbone.prepare(dead_leaves(5, torch_stream("export")))
     # Before tracing, which cannot read the readout from its tensor.
-    expected = predictor.probabilities(partial(predictor.backbone, probes))
+    expected, *_ = predictor.outputs(partial(predictor.backbone, probes))
     graph = (
         _int8_graph(predictor)
         if predictor.backbone.int8
@@ -94,14 +100,14 @@ def _int8_graph(predictor: Predictor) -> ModelProto:
     return compose.merge_models(encoder, head, [(FEATURES, FEATURES)])
 
 
-def _traced(module: nn.Module, input_name: str, example: Tensor) -> ModelProto:
+def _traced(module: _Whole | _Head, input_name: str, example: Tensor) -> ModelProto:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # about the exporter's own internals
         program = torch.onnx.export(
             module.eval(),
             (example,),
             input_names=[input_name],
-            output_names=[_OUTPUT],
+            output_names=_OUTPUTS[: 3 if module.predictor.classifier.familiarity else 1],
             dynamic_shapes=({0: "batch"},),
             opset_version=OPSET,
             verbose=False,

@@ -1,5 +1,6 @@
 """A saved model, ready to classify."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,32 +15,65 @@ from tppr.data.catalogue import Entry, Pixels
 from tppr.data.decoding import Remarks, enlarge
 from tppr.data.images import Skipped, decode_each, warn_of_skipped
 from tppr.devices import Precision, pick_device
+from tppr.encoders.encoder import Encoder
 from tppr.encoders.files import name_for
 from tppr.encoders.loading import load_encoder
 from tppr.errors import TpprError, name_some
-from tppr.heads.classifier import Classifier
+from tppr.heads.classifier import Classifier, directions
+from tppr.heads.familiarity import THRESHOLD, Familiarity
 from tppr.progress import Listener, Meter
 from tppr.storage.files import StrPath
-from tppr.storage.model_folder import read_card, read_part
+from tppr.storage.model_folder import ModelCard, read_card, read_part
+
+
+class Assessment(NamedTuple):
+    logits: Tensor
+    """Calibrated."""
+    familiarity: float | None
+    features: Tensor | None
+    """None where each class has its own body, and so its own features."""
+
+    @property
+    def probabilities(self) -> Tensor:
+        return self.logits.softmax(-1)
 
 
 class Scored(NamedTuple):
     entry: Entry
     pixels: Pixels
-    probabilities: Tensor
+    assessment: Assessment
 
 
 class Predictor:
     def __init__(
-        self, model: StrPath, backbone: StrPath | None, device: str, int8: bool | None = None
+        self,
+        model: StrPath,
+        backbone: StrPath | None,
+        device: str,
+        int8: bool | None = None,
+        threshold: float | None = None,
+        earlier: "Predictor | None" = None,
     ) -> None:
-        """`int8` overrules the precision that the model was taught in."""
+        """`int8` overrules the precision that the model was taught in. An `earlier` version of the
+        model lends its encoder, if that is the same."""
+        if threshold is not None and not math.isfinite(threshold):
+            raise TpprError(f"The threshold must be a number, such as 0.5; got {threshold}.")
+        self.threshold = THRESHOLD if threshold is None else threshold
         self.folder = Path(model)
         self.card = card = read_card(self.folder)
+        self.class_names = card.class_names
         place = pick_device(validate(Setup, {"device": device}).device)
         self.classifier = Classifier.from_tensors(read_part(self.folder, card, "classifier")).to(
             place
         )
+        if threshold is not None and not self.classifier.familiarity:
+            raise TpprError(
+                "This model has no familiarity to set a threshold on. "
+                "That needs the method totals, and two classes."
+            )
+        if earlier and _encoder_of(earlier.card) == _encoder_of(card):
+            self.backbone: Encoder = earlier.backbone
+            return
         name = str(backbone or card.backbone.name)
         if Path(name).is_absolute() and not Path(name).exists():
             raise TpprError(f"The backbone is not at '{name}'. Say where it is with --backbone.")
@@ -54,10 +88,37 @@ class Predictor:
         self.backbone = load_encoder(name, card.preprocessing.image_size, place, precision)
         self.backbone.check_is_that_of(card)
 
-    def probabilities(self, features_under: Callable[..., Tensor]) -> Tensor:
-        return (self.classifier.classify(features_under) / (self.card.temperature or 1.0)).softmax(
-            -1
-        )
+    def outputs(self, features_under: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        """Those of an exported file: probabilities, and perhaps what is known and how familiar."""
+        classifier = self.classifier
+        if not classifier.familiarity:
+            return (self._calibrated(classifier.classify(features_under)).softmax(-1),)
+        features = features_under(classifier.prompts, readout=classifier.readout)
+        familiarity = Familiarity(**classifier.familiarity).of(directions(features))
+        probabilities = self._calibrated(classifier.logits(features)).softmax(-1)
+        return probabilities, familiarity >= self.threshold, familiarity
+
+    @torch.no_grad()
+    def assess_pictures(self, pictures: Sequence[Pixels]) -> list[Assessment]:
+        # By Pillow, as a program that feeds the exported model would do it.
+        large = np.stack([enlarge(pixels, self.backbone.image_size) for pixels in pictures])
+        inputs = self.backbone.prepare(torch.from_numpy(large).permute(0, 3, 1, 2))
+        classifier = self.classifier
+        if classifier.owners.numel():
+            logits = self._calibrated(classifier.classify(partial(self.backbone, inputs))).cpu()
+            return [Assessment(own, None, None) for own in logits]
+        features = self.backbone(inputs, classifier.prompts, readout=classifier.readout)
+        return self.assess_features(features, classifier)
+
+    def assess_features(self, features: Tensor, classifier: Classifier) -> list[Assessment]:
+        features, familiarities = features.to(self.backbone.device), [None] * len(features)
+        if classifier.familiarity:
+            familiarities = Familiarity(**classifier.familiarity).of(directions(features)).tolist()
+        logits = self._calibrated(classifier.logits(features)).cpu()
+        return list(map(Assessment, logits, familiarities, features.cpu()))
+
+    def _calibrated(self, logits: Tensor) -> Tensor:
+        return logits / (self.card.temperature or 1.0)
 
     def score(
         self, entries: Sequence[Entry], skipped: list[Skipped], listener: Listener | None
@@ -79,13 +140,13 @@ class Predictor:
             yield from self._score_batch(batch)
         remarks.log()
 
-    @torch.no_grad()
     def _score_batch(self, batch: list[tuple[Entry, Pixels]]) -> list[Scored]:
-        # By Pillow, as a program that feeds the exported model would do it.
-        pictures = np.stack([enlarge(pixels, self.backbone.image_size) for _, pixels in batch])
-        inputs = self.backbone.prepare(torch.from_numpy(pictures).permute(0, 3, 1, 2))
-        scores = self.probabilities(partial(self.backbone, inputs)).cpu()
-        return [Scored(*item, own) for item, own in zip(batch, scores, strict=True)]
+        assessed = self.assess_pictures([pixels for _, pixels in batch])
+        return [Scored(*item, own) for item, own in zip(batch, assessed, strict=True)]
+
+
+def _encoder_of(card: ModelCard) -> object:
+    return card.backbone, card.preprocessing
 
 
 def account_for(skipped: list[Skipped], readable: int) -> None:

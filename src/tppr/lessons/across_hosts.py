@@ -18,7 +18,9 @@ from tppr.deployment.protocol.messages import (
     Survey,
     pack,
 )
+from tppr.lessons.corrections import warn_of_previous_version
 from tppr.lessons.lesson import Lesson, workspace
+from tppr.lessons.withdrawal import withdraw
 from tppr.records import Tensors
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,10 @@ def learn(model: Path, coordinator: Coordinator, settings: Mapping[str, Any]) ->
     with workspace(model) as work:
         lesson = Lesson(model, settings, work)
         summaries = _survey(lesson, coordinator)
+        as_stored = lesson.card
+        for site in (site for site, own in summaries.items() if own.withdraws):
+            withdraw(site, lesson, coordinator)
+        summaries = {site: own for site, own in summaries.items() if own.classes}
         while summaries:
             try:
                 lesson.teach(RemoteSites(lesson, coordinator, summaries), None)
@@ -44,6 +50,8 @@ def learn(model: Path, coordinator: Coordinator, settings: Mapping[str, Any]) ->
                 logger.warning("Beginning the task again with %s.", ", ".join(summaries))
         else:
             lesson.teach_nothing()
+    if lesson.card is not as_stored:
+        warn_of_previous_version(model)
     for site in coordinator.left_out:
         logger.warning("'%s' had no part in this task. Its images will count in a later one.", site)
     for site in deliver(model, coordinator, spare=len(coordinator.sites)):
@@ -54,7 +62,7 @@ def learn(model: Path, coordinator: Coordinator, settings: Mapping[str, Any]) ->
 
 
 def _survey(lesson: Lesson, coordinator: Coordinator) -> dict[str, DataSummary]:
-    """The summaries of the sites that have new images, in the order of their admission."""
+    """The summaries of the sites that answer, in the order of their admission."""
     summaries: dict[str, DataSummary] = {}
     backbone = lesson.federation.backbone.card
     pinned = {"backbone": hub.at_revision(backbone.name, backbone.revision)}
@@ -78,8 +86,4 @@ def _survey(lesson: Lesson, coordinator: Coordinator) -> dict[str, DataSummary]:
         step,
         coordinator.ask(step, coordinator.sites, order, take, coordinator.spare, _SUMMARY_BYTES),
     )
-    return {
-        site: summaries[site]
-        for site in coordinator.sites
-        if site in summaries and summaries[site].classes
-    }
+    return {site: summaries[site] for site in coordinator.sites if site in summaries}

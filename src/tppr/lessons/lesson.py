@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from tppr.assembly import Federation
+from tppr.data.names import ClassIndex
 from tppr.encoders.files import name_for
 from tppr.errors import TpprError
 from tppr.federation.history import History
@@ -24,7 +25,10 @@ from tppr.federation.task import Task
 from tppr.federation.transport import Transport
 from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
+from tppr.lessons.ledger import Ledger
+from tppr.lessons.oddities import on_new_classes
 from tppr.lessons.settings import lesson_config
+from tppr.methods.totals import TotalsState
 from tppr.progress import Listener, Meter
 from tppr.records import Record
 from tppr.settings_files import flatten
@@ -33,7 +37,9 @@ from tppr.storage.documents import Document
 from tppr.storage.files import exclusive
 from tppr.storage.migrations import as_in_format_1
 from tppr.storage.model_folder import (
+    ModelCard,
     TaskCard,
+    corrected,
     find_card,
     read_part,
     save_model,
@@ -43,7 +49,13 @@ from tppr.storage.model_folder import (
 
 logger = logging.getLogger(__name__)
 
+CORRECTABLE = "totals"
+"""The method whose models are a function of sums, from which a part can be taken out."""
+
 _CHECKPOINT = "checkpoint"
+
+Approval = Callable[[Federation, Classifier, ModelCard], None]
+"""Sees a lesson's model before it is saved, and may raise."""
 
 
 class Sites(Protocol):
@@ -58,6 +70,10 @@ class Sites(Protocol):
     """How many of them are held out."""
     digests: list[int]
     """Those that the model is to keep."""
+    labels: list[int]
+    """Theirs."""
+    numbers: list[int]
+    """Of the sites on other hosts."""
 
     def transport(self, federation: Federation, task: Task, split: Split) -> Transport: ...
 
@@ -77,16 +93,56 @@ class Lesson:
     def __init__(self, folder: Path, settings: Mapping[str, Any], work: Path) -> None:
         self._folder, self._work = folder, work
         self._checkpoint = Checkpoint(work / _CHECKPOINT)
-        self.card = card = find_card(folder)
+        self.card = self._stored = card = find_card(folder)
         config, self._preset = lesson_config(card, flatten(settings))
         pinned = name_for(card.backbone, config.general.backbone) if card else None
         self.federation = Federation(config, pinned=pinned)
         self.history = History(torch.zeros(0, dtype=torch.int64), CalibrationSums.empty())
-        self.known = card.class_names if card else []
+        self._corrected: TotalsState | None = None
         if card:
             verify(folder, card)
             self.federation.backbone.check_is_that_of(card)
             self.history = History.from_tensors(read_part(folder, card, "history"))
+
+    @staticmethod
+    def check_is_correctable(card: ModelCard, purpose: str) -> None:
+        if card.method != CORRECTABLE:
+            raise TpprError(
+                f"A model of {card.method} cannot {purpose}: only {CORRECTABLE} keeps all that is "
+                "needed to do that exactly. Rename its classes, restore it, or teach a new model."
+            )
+
+    @property
+    def known(self) -> list[str]:
+        return self.card.class_names if self.card else []
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return self.card.aliases if self.card else {}
+
+    def class_index(self) -> ClassIndex:
+        return ClassIndex(self.known, aliases=self.aliases)
+
+    @property
+    def ledger(self) -> Ledger:
+        state = self._state()
+        assert self.card is not None
+        assert isinstance(state, TotalsState)
+        return Ledger(self.card, state, self.history)
+
+    def correct(self, ledger: Ledger, what: str) -> None:
+        """The lesson goes on from this. Nothing is saved yet."""
+        self.card = corrected(ledger.card, what)
+        self._corrected, self.history = ledger.state, ledger.history
+
+    def save_corrections(self) -> bool:
+        """Without teaching anything. Returns whether there were any."""
+        if self.card is None or self._corrected is None:
+            return False
+        if not self.known:
+            raise TpprError("That would leave the model with no class. Delete its folder instead.")
+        self._save(self._corrected, self.card.tasks, self.history)
+        return True
 
     def task(self, class_names: list[str], labels: set[int]) -> Task:
         index = len(self.card.tasks) if self.card else 0
@@ -103,6 +159,8 @@ class Lesson:
             task.class_names,
             *images,
         ]
+        if self.card and self._corrected:
+            job.append([own.what for own in self.card.corrections])
         return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
 
     def site_checkpoint(self, job: str, split: Split, site: int) -> Checkpoint:
@@ -111,9 +169,13 @@ class Lesson:
     def teach_nothing(self) -> None:
         if self.card is None:
             raise TpprError("Every site withholds all of its classes. Lower min_count.")
-        logger.warning("There is nothing new to learn; the model is unchanged.")
+        if not self.save_corrections():
+            logger.warning("There is nothing new to learn; the model is unchanged.")
 
-    def teach(self, sites: Sites, listener: Listener | None) -> None:
+    def teach(
+        self, sites: Sites, listener: Listener | None, approve: Approval | None = None
+    ) -> Record:
+        """Returns the state that was saved."""
         server, task, images = self.federation.server, sites.task, sum(sites.images.values())
         # A method that can only learn by training needs all images for it. It is then calibrated
         # on images that it has seen, which makes its scores somewhat too sure.
@@ -141,7 +203,17 @@ class Lesson:
                 calibration = sites.calibrate(server.classifier(state), calibration)
             if without_training is not None and sites.held:
                 state = self._add_held_out(state, sites, without_training)
-        self._save(state, sites, calibration)
+        keeps_labels = self.federation.config.general.method == CORRECTABLE
+        history = replace(self.history, calibration=calibration).plus(
+            torch.tensor(sites.digests, dtype=torch.int64),
+            torch.tensor(sites.labels, dtype=torch.int64) if keeps_labels else None,
+        )
+        before = self.card.tasks if self.card else []
+        self._save(state, [*before, _card_of(sites, keeps_labels)], history, approve)
+        if isinstance(state, TotalsState):
+            for oddity in on_new_classes(state.sums, task):
+                logger.warning("%s", oddity)
+        return state
 
     def _start(self, account: _Account) -> Position:
         saved, federation = self._checkpoint.account(_Account), self.federation
@@ -151,9 +223,14 @@ class Lesson:
         if saved:
             logger.info("Starting afresh: the interrupted lesson had other images or settings.")
             self._checkpoint.clear()
-        if self.card is None:
-            return Position(federation.server.initial_state())
-        return Position(federation.take_up(read_part(self._folder, self.card, "state")))
+        return Position(self._state())
+
+    def _state(self) -> Record:
+        if self._stored is None:
+            return self.federation.server.initial_state()
+        return self._corrected or self.federation.take_up(
+            read_part(self._folder, self._stored, "state")
+        )
 
     def _add_held_out(self, state: Record, sites: Sites, changes: Mapping[str, object]) -> Record:
         config = self.federation.config
@@ -163,30 +240,41 @@ class Lesson:
         *_, closed = _steps(federation, sites, task, "held_out", Position(state))
         return closed.state
 
-    def _save(self, state: Record, sites: Sites, calibration: CalibrationSums) -> None:
-        names, before, federation = sites.task.class_names, self.card, self.federation
-        task = TaskCard(
-            classes=list(names[sites.task.known :]),
-            images={names[label]: count for label, count in sites.images.items()},
-            learned_at=datetime.now(UTC).replace(microsecond=0),
-            job=sites.job,
-        )
+    def _save(
+        self,
+        state: Record,
+        tasks: list[TaskCard],
+        history: History,
+        approve: Approval | None = None,
+    ) -> None:
+        federation, classifier = self.federation, self.federation.server.classifier(state)
         card = federation.card(
-            [*(before.tasks if before else []), task],
-            temperature=calibration.temperature(),
+            tasks,
+            temperature=history.calibration.temperature(),
             preset=self._preset,
-            previous=before and without_previous(before),
+            corrections=self.card.corrections if self.card else [],
+            aliases=self.aliases,
+            previous=self._stored and without_previous(self._stored),
         )
-        digests = torch.cat([self.history.digests, torch.tensor(sites.digests, dtype=torch.int64)])
+        if approve:
+            approve(federation, classifier, card)
         save_model(
             self._folder,
             card,
-            {
-                "classifier": federation.server.classifier(state),
-                "state": federation.stored(state),
-                "history": History(digests.sort().values, calibration),
-            },
+            {"classifier": classifier, "state": federation.stored(state), "history": history},
         )
+
+
+def _card_of(sites: Sites, can_withdraw: bool) -> TaskCard:
+    task, numbers = sites.task, sites.numbers if can_withdraw else []
+    return TaskCard(
+        classes=list(task.class_names[task.known :]),
+        images={task.class_names[label]: count for label, count in sites.images.items()},
+        learned_at=datetime.now(UTC).replace(microsecond=0),
+        job=sites.job,
+        sites=numbers,
+        labels=list(task.current) if numbers else [],
+    )
 
 
 def _steps(

@@ -4,8 +4,9 @@ Its depths, shrinkage and temperature all follow from the sums. So the order of 
 their split among sites and lessons cannot matter, and no image is held out.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import Self
 
 import torch
 from pydantic import Field
@@ -20,7 +21,7 @@ from tppr.heads.classifier import Classifier
 from tppr.heads.sums import Sums
 from tppr.heads.tuned_discriminant import tuned_discriminant
 from tppr.methods.ingredients.summing import COUNT, summed_features
-from tppr.records import Record
+from tppr.records import Record, Tensors
 from tppr.settings import Section
 
 # Poolings and quarters of the encoder's depth, the most useful first. Stored sums rest on this
@@ -52,6 +53,24 @@ class TotalsSettings(Section):
 @dataclass(frozen=True)
 class TotalsState(Record):
     sums: Sums
+    dropped: Tensors = field(default_factory=dict)
+    """The counts and sums of classes that were dropped. Their images are still in the second
+    moment, so the head is solved with them, and then given no row for them."""
+
+    @classmethod
+    def of(cls, all_rows: Sums, classes: int) -> Self:
+        counts, class_sums = all_rows.counts, all_rows.class_sums
+        dropped = {"counts": counts[classes:], "class_sums": class_sums[classes:]}
+        sums = Sums(counts[:classes], class_sums[:classes], all_rows.second_moment)
+        return cls(sums, dropped if len(counts) > classes else {})
+
+    @property
+    def all_rows(self) -> Sums:
+        """The model's classes, then the dropped ones."""
+        rows = {
+            name: torch.cat([getattr(self.sums, name), own]) for name, own in self.dropped.items()
+        }
+        return replace(self.sums, **rows)
 
 
 def chosen_readout(options: TotalsOptions, backbone: Encoder) -> Readout:
@@ -90,7 +109,7 @@ class TotalsServer(Server):
         return Sums.empty(state.sums.class_sums.shape[1], len(task.current))
 
     def _counted(self, state: TotalsState, task: Task, index: int, total: Sums) -> TotalsState:
-        return TotalsState(state.sums + total.spread(task.current, task.classes))
+        return replace(state, sums=state.sums + total.spread(task.current, task.classes))
 
     def classifier(self, state: TotalsState) -> Classifier:
         """Each candidate is the readout up to some tap."""
@@ -98,14 +117,19 @@ class TotalsServer(Server):
         ends = list(accumulate(self.backbone.taps[tap] for tap in readout))
         stride = -(-len(ends) // _MOST_CANDIDATES)
         candidates = [slice(end) for end in sorted({ends[0], *ends[::-stride]})]
-        head, none = tuned_discriminant(state.sums, candidates), torch.zeros(0)
+        head, none = tuned_discriminant(state.all_rows, candidates), torch.zeros(0)
+        classes = len(state.sums.counts)
+        familiarity = head.familiarity and head.familiarity.of_first(
+            int(state.sums.counts.count_nonzero())
+        )
         return Classifier(
             self.backbone.no_prompts,
             none,
             none,
-            head.weight,
-            head.bias,
+            head.weight[:classes],
+            head.bias[:classes],
             taps=readout_as_tensor(readout),
+            familiarity=familiarity.to_tensors() if familiarity else {},
         ).to(self.backbone.device)
 
     def trainable_parameters(self, state: TotalsState) -> tuple[int, int]:

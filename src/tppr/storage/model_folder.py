@@ -7,7 +7,7 @@ the whole model at once. It also holds the card of the version before, for `rest
 import hashlib
 import re
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -61,6 +61,15 @@ class TaskCard(BaseModel):
     """None for a simulation, whose files depend on its settings alone."""
     job: str | None = None
     """Names the lesson, so that a site on another host knows which of its images have counted."""
+    sites: list[int] = Field(default_factory=list)
+    """The numbers of the sites on other hosts whose sums of this lesson can be withdrawn."""
+    labels: list[int] = Field(default_factory=list)
+    """What each row of those sums is labelled today."""
+
+
+class CorrectionCard(BaseModel):
+    what: str
+    made_at: datetime
 
 
 class ModelCard(Document):
@@ -75,6 +84,9 @@ class ModelCard(Document):
     preset: str | None = None
     """Of `learn`, for the method that has them."""
     tasks: list[TaskCard] = Field(min_length=1)
+    corrections: list[CorrectionCard] = Field(default_factory=list)
+    aliases: dict[str, str] = Field(default_factory=dict)
+    """Today's class by a name that was renamed or merged away."""
     temperature: float | None = Field(default=None, gt=0)
     """Logits are divided by this before the softmax. None if the model is not calibrated."""
     sha256: dict[Part, Hex256] = Field(default_factory=dict)
@@ -119,8 +131,18 @@ def swap_with_previous(folder: Path) -> None:
     if card.previous is None:
         raise TpprError(f"'{folder}' has no previous version.")
     verify(folder, card.previous)
-    swapped = card.previous.model_copy(update={"previous": without_previous(card)})
-    write_atomically(folder / CARD, swapped.to_json())
+    replace_card(folder, card.previous.model_copy(update={"previous": without_previous(card)}))
+
+
+def replace_card(folder: Path, card: ModelCard) -> None:
+    """With one that names only files that are there. Those that it does not name are removed."""
+    write_atomically(folder / CARD, card.to_json())
+    _remove_unnamed_files(folder)
+
+
+def corrected(card: ModelCard, what: str) -> ModelCard:
+    made = CorrectionCard(what=what, made_at=datetime.now(UTC).replace(microsecond=0))
+    return card.model_copy(update={"corrections": [*card.corrections, made]})
 
 
 def without_previous(card: ModelCard) -> ModelCard:

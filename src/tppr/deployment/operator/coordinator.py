@@ -173,14 +173,16 @@ class Coordinator:
         blank: Record,
         check: Callable[[str | None, Record], str | None],
         spare: int,
+        in_the_open: bool = False,
     ) -> tuple[Record, Absences]:
         """The sum of the replies that have the shapes of `blank`, and pass `check`.
 
         `check` gets a site and its reply, or under masks None and the total, and names a fault.
+        `in_the_open` is for the one site's sum that no mask can hide.
         """
         like, total = blank.to_tensors(), Total()
         limit = HEADER_BYTES + sum(8 * tensor.numel() + 256 for tensor in like.values())
-        if self.rules.masked:
+        if self.rules.masked and not in_the_open:
             summed = blank.from_tensors(self._add_up_masked(step, sites, order, like, limit))
             if fault := check(None, summed):
                 raise TpprError(
@@ -201,7 +203,7 @@ class Coordinator:
         spare = min(spare, len(sites) - 1)
         absences = self.ask(step, sites, lambda site: order(site, None), take, spare, limit)
         if len(absences) == len(sites):
-            raise Unfinished(step, absences, "No other site has images for it.")
+            raise Unfinished(step, absences, "No other site can do it.")
         self.require_quorum(step, absences)
         return total.result(), absences
 

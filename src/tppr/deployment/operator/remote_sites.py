@@ -39,7 +39,10 @@ class BeginAgain(Exception):
 class Naming(Protocol):
     """How a model names its next task, and the job of teaching it."""
 
-    known: list[str]
+    @property
+    def aliases(self) -> dict[str, str]: ...
+
+    def class_index(self) -> ClassIndex: ...
 
     def task(self, class_names: list[str], labels: set[int]) -> Task: ...
 
@@ -51,20 +54,21 @@ class RemoteSites:
         self, lesson: Naming, coordinator: Coordinator, summaries: dict[str, DataSummary]
     ) -> None:
         self.coordinator, self._summaries = coordinator, summaries
-        classes = ClassIndex(lesson.known)
+        classes = lesson.class_index()
         self._labels = {site: set(map(classes.add, own.classes)) for site, own in summaries.items()}
         self.task = lesson.task(classes.names, set().union(*self._labels.values()))
         fingerprints = [summary.fingerprint for summary in summaries.values()]
-        self.job = lesson.job(
-            self.task, fingerprints, list(map(coordinator.roster.numbers.get, summaries))
-        )
+        self.numbers = [coordinator.roster.numbers[site] for site in summaries]
+        self.job = lesson.job(self.task, fingerprints, self.numbers)
         self.header: dict[str, Any] = {
             "job": self.job,
             "task": self.task,
             "summaries": fingerprints,
+            "aliases": lesson.aliases,
         }
         # Each site keeps its own: a digest lets anyone who has an image check that it was taught.
         self.digests: list[int] = []
+        self.labels: list[int] = []
         self.sizes: dict[str | None, dict[Split, int]] = {}
         """By site, or under masks for None: all of them together."""
         reported = self._count()

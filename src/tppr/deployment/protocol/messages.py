@@ -32,6 +32,7 @@ PROBLEMS = {
     "classes": f"it has over {MOST_CLASSES} classes, or a name over {LONGEST_CLASS_NAME} letters",
     "changed": "its images have changed since the task began",
     "backbone": "it cannot load the same backbone",
+    "withdrawal": "it has not asked to withdraw, or has lost the sums that it gave",
     "non-finite": "its reply has values that are not finite",
     "overflow": "its values overflow a masked sum",
     "failed": "it has failed; its own log says why",
@@ -67,6 +68,8 @@ class InLesson(Summed):
     task: Task
     summaries: list[Hex256]
     """The fingerprints of the sites that take part."""
+    aliases: dict[str, str] = Field(default_factory=dict)
+    """Today's class by a former name."""
 
 
 class Count(InLesson):
@@ -96,6 +99,15 @@ class Calibrate(InLesson):
     kind: Literal["calibrate"] = "calibrate"
 
 
+class Withdraw(Header):
+    """Only for a site that has asked to. The reply is the `Sums` of all that it gave."""
+
+    kind: Literal["withdraw"] = "withdraw"
+    rows: dict[Hex256, list[int | None]]
+    """For each job, where in the reply each row of the site's sums belongs."""
+    row_count: int = Field(ge=1, le=10**6)
+
+
 class Deliver(Header):
     """Keep this model. Tensors: its parts."""
 
@@ -109,7 +121,9 @@ class Score(Summed):
     kind: Literal["score"] = "score"
 
 
-Order = Annotated[Survey | Count | Round | Calibrate | Deliver | Score, Field(discriminator="kind")]
+Order = Annotated[
+    Survey | Count | Round | Calibrate | Withdraw | Deliver | Score, Field(discriminator="kind")
+]
 
 
 class DataSummary(BaseModel):
@@ -119,6 +133,7 @@ class DataSummary(BaseModel):
     """Of the site's new images, in their order. Empty if it has none."""
     fingerprint: Hex256
     """Changes with those images. It is keyed, so it tells nothing else about them."""
+    withdraws: bool = False
 
 
 class Reply(Header):

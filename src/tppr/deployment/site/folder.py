@@ -15,6 +15,8 @@ from tppr.deployment.protocol.membership import (
 )
 from tppr.errors import TpprError
 
+_WITHDRAWS = "withdraws"
+
 
 class SiteFolder:
     def __init__(self, path: Path) -> None:
@@ -44,6 +46,18 @@ class SiteFolder:
             (folder / "invitation.json").write_bytes(invitation.to_json())
             (folder / "request.json").write_bytes(request.to_json())
         return cls(path)
+
+    @property
+    def withdraws(self) -> bool:
+        """Whether the site brings nothing more, and wants back all that it gave."""
+        return (self.path / _WITHDRAWS).exists()
+
+    @withdraws.setter
+    def withdraws(self, wanted: bool) -> None:
+        if wanted:
+            (self.path / _WITHDRAWS).touch()
+        else:
+            (self.path / _WITHDRAWS).unlink(missing_ok=True)
 
     def mask_key(self) -> X25519PrivateKey:
         try:

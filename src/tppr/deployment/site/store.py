@@ -5,7 +5,7 @@ the server's model names the jobs that it is made of.
 """
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import safetensors.torch
@@ -13,7 +13,8 @@ import torch
 from safetensors import SafetensorError
 
 from tppr.errors import TpprError
-from tppr.records import Tensors
+from tppr.heads.sums import Sums
+from tppr.records import Tensors, Total
 from tppr.storage.files import tensor_bytes, write_atomically
 
 _FORMAT = {"format_version": "1"}
@@ -41,6 +42,21 @@ class SiteStore:
     def taught(self, jobs: Sequence[str]) -> set[int]:
         files = (self._folder / job / "digests.safetensors" for job in jobs)
         return {own for file in files if file.exists() for own in _read(file)["digests"].tolist()}
+
+    def keep_given(self, job: str, sums: Sums) -> None:
+        """So that the site can withdraw them when its images are gone."""
+        _write(self._folder / job / "given.safetensors", sums.to_tensors())
+
+    def given(self, rows_by_job: Mapping[str, Sequence[int | None]], row_count: int) -> Sums:
+        total = Total()
+        for job, rows in rows_by_job.items():
+            if not (file := self._folder / job / "given.safetensors").is_file():
+                raise TpprError(f"'{file}' is missing. Restore it from a backup.")
+            sums = Sums.from_tensors(_read(file))
+            places = [place for place, row in enumerate(rows) if row is not None]
+            kept = Sums(sums.counts[places], sums.class_sums[places], sums.second_moment)
+            total.add(kept.spread([row for row in rows if row is not None], row_count))
+        return Sums.from_tensors(total.result().to_tensors())
 
     def memory(self, jobs: Sequence[str], job: str, round_index: int) -> Tensors:
         """As it was before this round, however often the round has been tried."""

@@ -34,6 +34,7 @@ from tppr.deployment.protocol.messages import (
     Score,
     ScoreCounts,
     Survey,
+    Withdraw,
     pack,
     record_type,
     unpack,
@@ -48,6 +49,7 @@ from tppr.federation.roles import Site
 from tppr.federation.task import Shard
 from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
+from tppr.heads.sums import Sums
 from tppr.privacy.masks import Overflow, mask
 from tppr.records import Record, Tensors, under
 from tppr.settings_files import flatten
@@ -149,6 +151,11 @@ class SiteWorker:
         if isinstance(order, Deliver):
             self._keep_model(order, tensors)
             return pack(Reply())
+        if isinstance(order, Withdraw):
+            with _reported_as("withdrawal"):
+                if not self._folder.withdraws:
+                    raise TpprError("It asks for all that this site gave, but has no leave to.")
+                return pack(Reply(), self._store.given(order.rows, order.row_count).to_tensors())
         with _reported_as("changed", ImagesChanged):
             record = (
                 self._score() if isinstance(order, Score) else self._work(order, tensors, payload)
@@ -186,10 +193,11 @@ class SiteWorker:
         federation = self._assemble(survey.settings, survey.backbone_sha256)
         taught = self._store.taught(survey.jobs).union(tensors["digests"].tolist())
         with _reported_as("images"):
-            sources = self._options.sources()
+            withdraws = self._folder.withdraws
+            sources = [] if withdraws else self._options.sources()
             new = read_new_images(
                 sources,
-                [],
+                ClassIndex(),
                 taught,
                 federation.config.general,
                 self._sources,
@@ -201,7 +209,9 @@ class SiteWorker:
         key = hmac.digest(self._key.private_bytes_raw(), b"tppr fingerprint", "sha256")
         fingerprint = hmac.digest(key, json.dumps(content).encode(), "sha256").hex()
         with _reported_as("classes", ValidationError):
-            summary = DataSummary(classes=new.class_names, fingerprint=fingerprint)
+            summary = DataSummary(
+                classes=new.class_names, fingerprint=fingerprint, withdraws=withdraws
+            )
         logger.info("Bringing %d new images of %d classes.", len(new.digests), len(summary.classes))
         self._material = _Material(survey, federation, summary, stream)
         return self._material
@@ -214,7 +224,7 @@ class SiteWorker:
             # A lesson begun again without a site has other labels, and so another hold-out.
             stream, federation = material.stream, material.federation
             self._store.enrol(order.job, stream.digests.tolist())
-            index = ClassIndex(order.task.class_names)
+            index = ClassIndex(order.task.class_names, aliases=order.aliases)
             labels = torch.tensor([index.find(name) for name in material.summary.classes])
             stream = replace(stream, labels=labels[stream.labels])
             setup, method = federation.config.general, federation.method
@@ -254,6 +264,8 @@ class SiteWorker:
         (reply,) = answer(order.index, request.to(backbone.device), [shard])
         if trains and (memory or stored):
             self._store.remember(order.job, order.number, memory)
+        if order.settings["method"] == "totals" and isinstance(reply, Sums):
+            self._store.keep_given(order.job, reply)
         step = f"Answered round {order.number + 1}" if trains else "Added the held-out part"
         logger.info("%s: %d images.", step, len(shard.data))
         return reply

@@ -1,12 +1,15 @@
 """What a model knows, and since when."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from tppr.storage.files import StrPath
-from tppr.storage.model_folder import read_card, verify
+from tppr.storage.model_folder import ModelCard, read_card, verify
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,12 @@ class ClassInfo:
 
 
 @dataclass(frozen=True)
+class Correction:
+    what: str
+    made_at: datetime
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     method: str
     backbone: str
@@ -31,12 +40,22 @@ class ModelInfo:
     can_restore: bool
     preset: str | None = None
     int8: bool = False
+    corrections: list[Correction] = field(default_factory=list)
 
 
 def info(model: StrPath) -> ModelInfo:
     """Describe a model folder, after checking that its files are whole."""
     card = read_card(Path(model))
     verify(Path(model), card)
+    return info_of(card)
+
+
+def info_as_json(described: ModelInfo) -> dict[str, Any]:
+    """No method has a privacy budget, so that field is null."""
+    return to_jsonable_python(asdict(described)) | {"privacy": None}
+
+
+def info_of(card: ModelCard) -> ModelInfo:
     images: Counter[str] = Counter()
     for task in card.tasks:
         images.update(task.images)
@@ -54,4 +73,5 @@ def info(model: StrPath) -> ModelInfo:
         can_restore=card.previous is not None,
         preset=card.preset,
         int8=card.backbone.int8,
+        corrections=[Correction(own.what, own.made_at) for own in card.corrections],
     )

@@ -9,6 +9,7 @@ from collections import Counter
 import torch
 from features import Preset
 
+from tppr.cli.options import given_settings
 from tppr.data.images import load_images
 from tppr.data.sources import open_source
 from tppr.heads.calibration import calibration_error
@@ -21,6 +22,7 @@ def main() -> None:
     parser.add_argument("--classes", type=int, default=10**9, help="keep the first so many")
     parser.add_argument("--per-class", type=int, default=10**9, help="keep the first so many")
     parser.add_argument("--folds", type=int, default=5)
+    parser.add_argument("--set", action="append", metavar="KEY=VALUE")
     arguments = parser.parse_args()
     with open_source(arguments.source) as catalogue:
         entries, places, seen = [], [], Counter[int]()
@@ -31,19 +33,14 @@ def main() -> None:
                 places.append(seen[entry.label])
         folds = torch.tensor(places) % arguments.folds
         for name in arguments.preset or ["fast", "default", "best"]:
-            preset = Preset(name)
+            preset = Preset(name, **given_settings(arguments.set))
             data = load_images(entries, preset.federation.backbone.image_size).data
-            features, logits = (
-                preset.features(data.images),
-                torch.zeros(len(data), data.labels.max() + 1),
-            )
-            for fold in folds.unique():
-                held = folds == fold
-                logits[held] = preset.fit(features[~held], data.labels[~held]).logits(
-                    features[held]
-                )
+            features, labels = preset.features(data.images), data.labels
+            logits = torch.zeros(len(data), labels.max() + 1)
+            for held in (folds == fold for fold in folds.unique()):
+                logits[held] = preset.fit(features[~held], labels[~held]).logits(features[held])
             scores, found = logits.softmax(1).max(1)
-            right = found == data.labels
+            right = found == labels
             print(
                 f"{name:<8} {100 * right.double().mean():.1f} % of {len(data)} images, "
                 f"calibration error {calibration_error(scores, right):.3f}"

@@ -85,7 +85,7 @@ def learn(
         taught, setup = set(lesson.history.digests.tolist()), lesson.federation.config.general
         classes = lesson.class_index()
         new = read_new_images(sources, classes, taught, setup, resources, progress, read)
-        if not moving <= set(new.digests):
+        if moving.difference(new.digests):
             raise TpprError("min_count withholds images that were to move. The model is as it was.")
         if new.sites:
             local = _LocalSites(lesson, new, work)

@@ -154,6 +154,14 @@ def test_an_old_name_leads_to_the_new_one_until_it_is_a_class_again(model, tmp_p
     assert read_card(model).aliases == {"warm": "violet", "blue": "violet", "green": "red"}
 
 
+def test_relabel_can_swap_all_classes(default_model, model, tmp_path):
+    site, shifted = default_model.parent / "site", {"red": "green", "green": "blue", "blue": "red"}
+    labels = {file: shifted[file.parent.name] for file in site.glob("*/*")}
+    tppr.learn(model, site_of(labels, tmp_path), relabel=True)
+    assert [own.label for own in tppr.predict(model, site / "red")] == ["green"] * 12
+    assert counts(model) == counts(default_model)
+
+
 def test_without_relabel_a_taught_image_stays_where_it_is(default_model, model, tmp_path):
     tppr.learn(model, site_of({default_model.parent / "site/red/000.png": "blue"}, tmp_path))
     assert counts(model) == counts(default_model)

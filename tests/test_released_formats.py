@@ -40,6 +40,16 @@ def test_a_model_still_predicts_restores_and_learns(method):
     assert [own.name for own in learned.classes] == ["green", "red", "blue", "black"]
 
 
+def test_a_model_is_renamed_and_otherwise_stays_as_it_is():
+    before, steps = tppr.predict("moments", "photos"), read_card(Path("moments")).preprocessing
+    tppr.rename("moments", "red", "warm")
+    found = [
+        (own.label.replace("warm", "red"), own.score) for own in tppr.predict("moments", "photos")
+    ]
+    assert found == [(own.label, own.score) for own in before]
+    assert read_card(Path("moments")).preprocessing == steps
+
+
 def test_stored_moments_go_on_as_they_began(tiny_settings):
     earlier = {"moments.probes": 0, "moments.server_step": 0, "train.correct_skew": True}
     earlier |= {"train.min_steps": 1, "train.adam_momentum": 0.9, "moments.few_classes": 1}

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from tppr.inference.reviewing import review
     from tppr.inference.serving import serve
     from tppr.lessons.corrections import drop, forget, merge, rename
-    from tppr.lessons.learning import learn, purge, restore
+    from tppr.lessons.learning import learn
+    from tppr.lessons.versions import purge, restore
     from tppr.progress import Status
     from tppr.reporting.comparison import Comparison
     from tppr.reporting.reports import report
@@ -70,7 +71,8 @@ _HOMES = {
     "inference.evaluation": ["Evaluation", "evaluate"],
     "inference.prediction": ["Prediction", "predict"],
     "inference.inspection": ["ModelInfo", "info"],
-    "lessons.learning": ["learn", "purge", "restore"],
+    "lessons.learning": ["learn"],
+    "lessons.versions": ["purge", "restore"],
     "lessons.corrections": ["drop", "forget", "merge", "rename"],
     "inference.loaded": ["Model", "load"],
     "inference.reviewing": ["review"],

@@ -1,7 +1,6 @@
 """Refuse a lesson after which the model does worse on held-out images of the classes it knew."""
 
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
@@ -19,15 +18,34 @@ from tppr.data.sources import open_source
 from tppr.data.streams import KeptPictures, pixels_of, stream_of
 from tppr.errors import TpprError, name_some
 from tppr.heads.classifier import Classifier
+from tppr.lessons.lesson import Approval, Lesson
 from tppr.progress import Listener, Meter
+from tppr.storage.files import StrPath
 from tppr.storage.model_folder import ModelCard
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_MAX_DROP = 5.0
+_DEFAULT_MAX_DROP = 5.0
 
 
-class HarmCheck:
+def harm_check(
+    source: StrPath | None,
+    max_drop: float | None,
+    lesson: Lesson,
+    resources: ExitStack,
+    listener: Listener | None,
+    read: Read,
+) -> Approval | None:
+    if source is None:
+        return None
+    if lesson.card is None:
+        logger.warning("A new model has nothing to lose, so '%s' is not used.", source)
+        return None
+    limit, before = _DEFAULT_MAX_DROP if max_drop is None else max_drop, lesson.stored_classifier()
+    return _Check(str(source), limit, lesson.card, before, resources, listener, read).approve
+
+
+class _Check:
     """Reads its images at once, so that a wrong source fails before the lesson's work."""
 
     def __init__(
@@ -43,9 +61,9 @@ class HarmCheck:
         self._max_drop, self._listener = max_drop, listener
         self._before, self._names_before = classifier, card.class_names
         catalogue = resources.enter_context(open_source(source, True, read, listener=listener))
-        index = ClassIndex(card.class_names, aliases=card.aliases)
-        labels = [-1 if own is None else own for own in map(index.find, catalogue.class_names)]
-        entries = (catalogue.test or catalogue.train).relabelled(labels)
+        entries = (catalogue.test or catalogue.train).relabelled(
+            _labels(catalogue.class_names, card)
+        )
         side, window = card.preprocessing.image_size, card.preprocessing.window
         kept, meter = KeptPictures(side), Meter(len(entries), listener, 0, f"Reading {source}")
         found = scan(entries, side, Remarks(window), meter, kept.offer)
@@ -55,10 +73,7 @@ class HarmCheck:
             raise TpprError(f"'{source}' has no readable image of a class that the model knows.")
 
     def approve(self, federation: Federation, after: Classifier, card: ModelCard) -> None:
-        labels, index = self._images.labels, ClassIndex(card.class_names, aliases=card.aliases)
-        now = torch.tensor(
-            [-1 if own is None else own for own in map(index.find, self._names_before)]
-        )
+        labels, now = self._images.labels, torch.tensor(_labels(self._names_before, card))
         found_before, found_after = self._predict(federation, after)
         right_before, right_after = found_before == labels, found_after == now[labels]
         lost = labels.bincount(right_before.double() - right_after.double())
@@ -81,16 +96,18 @@ class HarmCheck:
 
     def _predict(self, federation: Federation, after: Classifier) -> tuple[Tensor, ...]:
         meter, found = Meter(len(self._images), self._listener, activity="Checking"), []
+        # Where nothing was trained, one pass serves both.
+        if not self._before.prompts.numel() and not after.prompts.numel():
+            after = replace(after, prompts=self._before.prompts)
         for pixels in pixels_of(self._images):
-            features_under: Callable[..., Tensor] = partial(federation.backbone.features, pixels)
-            if not self._before.prompts.numel() and not after.prompts.numel():
-                # Nothing was trained, so one pass serves both.
-                after, features_under = (
-                    replace(after, prompts=self._before.prompts),
-                    cache(features_under),
-                )
-            found.append(
-                [own.classify(features_under).argmax(1).cpu() for own in (self._before, after)]
-            )
+            features_under = cache(partial(federation.backbone.features, pixels))
+            logits = (own.classify(features_under) for own in (self._before, after))
+            found.append([own.argmax(1).cpu() for own in logits])
             meter.advance(len(pixels))
         return tuple(map(torch.cat, zip(*found, strict=True)))
+
+
+def _labels(names: list[str], card: ModelCard) -> list[int]:
+    """−1 for a class that the model lacks."""
+    index = ClassIndex(card.class_names, aliases=card.aliases)
+    return [-1 if own is None else own for own in map(index.find, names)]

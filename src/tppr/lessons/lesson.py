@@ -130,6 +130,11 @@ class Lesson:
         assert isinstance(state, TotalsState)
         return Ledger(self.card, state, self.history)
 
+    def stored_classifier(self) -> Classifier:
+        assert self._stored is not None
+        stored = Classifier.from_tensors(read_part(self._folder, self._stored, "classifier"))
+        return stored.to(self.federation.backbone.device)
+
     def correct(self, ledger: Ledger, what: str) -> None:
         """The lesson goes on from this. Nothing is saved yet."""
         self.card = corrected(ledger.card, what)

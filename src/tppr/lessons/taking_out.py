@@ -20,8 +20,8 @@ from tppr.federation.task import Shard
 from tppr.lessons.ledger import Ledger
 from tppr.lessons.lesson import Lesson
 from tppr.methods.ingredients.summing import summed_features
-from tppr.methods.totals import chosen_readout
 from tppr.progress import Listener, Meter
+from tppr.text import count_of
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,27 @@ def taught_among(
     return streams
 
 
-def taught_otherwise(
+def free_moving_images(
+    sources: Sequence[str],
+    lesson: Lesson,
+    relabel: bool,
+    resources: ExitStack,
+    listener: Listener | None,
+    read: Read,
+) -> set[int]:
+    """Take out the images that get another label, so that the lesson teaches them anew."""
+    labels = lesson.history.labels
+    if not relabel and not ((labels < 0) & (labels != NO_LABEL)).any():
+        return set()
+    streams = _taught_otherwise(sources, lesson, relabel, resources, listener, read)
+    digests = {digest for stream in streams for digest in stream.digests.tolist()}
+    if digests:
+        what = f"Moved {count_of(len(digests), 'image')} to another class"
+        lesson.correct(without_images(lesson, streams, listener), what)
+    return digests
+
+
+def _taught_otherwise(
     sources: Sequence[str],
     lesson: Lesson,
     relabel: bool,
@@ -76,7 +96,7 @@ def without_images(
             f"{unlabelled} of these images were taught in a run, which does not record their "
             "labels, so they cannot be taken out. The model is as it was."
         )
-    readout = chosen_readout(lesson.federation.config.method.totals, backbone)  # type: ignore[attr-defined]
+    readout = lesson.stored_classifier().readout
     meter = Meter(len(digests), listener, activity="Taking images out")
     with backbone.register_forward_hook(meter.count_passes):
         each = (

@@ -79,7 +79,8 @@ function matrix() {
   }
   const cell = (key) => (cells.has(key) ? opener(cells.get(key)) : "");
   return table(["Label ↓, model →", ...used.map(nameOf)],
-    used.map((label) => [nameOf(label), ...used.map((predicted) => cell(`${label} ${predicted}`))]));
+    used.filter((label) => labelled.some((own) => own.label === label))
+      .map((label) => [nameOf(label), ...used.map((predicted) => cell(`${label} ${predicted}`))]));
 }
 
 const ordered = (field, sign) =>

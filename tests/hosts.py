@@ -63,7 +63,10 @@ def assert_same_model(one, other, tolerance=1e-5):
     assert cards[0].temperature == cards[1].temperature
     for part in ("classifier", "state", "history"):
         mine, theirs = read_part(one, cards[0], part), read_part(other, cards[1], part)
-        for name in mine.keys() - {"digests"}:  # those stay at the sites
+        for own in (mine, theirs):  # only their span counts, and rounding decides their signs
+            if (axes := own.get("familiarity.axes")) is not None:
+                own["familiarity.axes"] = axes.T @ axes
+        for name in mine.keys() - {"digests", "labels"}:  # those stay at the sites
             scale = float(theirs[name].double().abs().max()) if theirs[name].numel() else 0
             torch.testing.assert_close(mine[name], theirs[name], rtol=0, atol=tolerance * scale)
 

@@ -83,8 +83,13 @@ def test_labels_are_those_of_a_discriminant_fitted_to_the_features():
     within = (standard - means[labels]).T @ (standard - means[labels])
     precision = torch.linalg.inv(within + head.penalty * torch.eye(120))
     fitted = (precision @ within).trace()
-    mean_errors, centre = fitted / (len(labels) - 3 - fitted) / labels.bincount(), means.mean(0)
+    mean_errors, centre = (
+        fitted / (len(labels) - 3 - fitted) / labels.bincount(),
+        means.mean(0),
+    )
     lengths = ((means - centre) @ precision * (means - centre)).sum(1)
+    usual = ((lengths - mean_errors)[labels]).mean()
+    mean_errors = (lengths - usual).clamp(0.7 * mean_errors, mean_errors)
     real = (lengths - mean_errors).clamp(min=lengths / 10)
     stretch = (real.mean() / real) ** (3 / 13 / 2)
     new, _ = clouds([100] * 3, 120, spread=5.0, seed=1)

@@ -31,6 +31,10 @@ _HEAVY_TAILS = 2.8
 _LONGEST_LEAD = 13.0
 # A guess, worth one image, at a logit's spread beside its mean, for when no class has two images.
 _PRIOR_SPREAD = 0.25
+# A mean's own error varies about the expected one. Taking all of that off would leave some classes
+# of one image with no length, and they would win the images of many others. So a mean that comes
+# out shorter than most may keep up to this share of it.
+_ERROR_IN_DOUBT = 0.3
 # Of a mean's squared distance from the centre, this share counts as real however few its images.
 _LEAST_REAL_SHARE = 0.1
 # In squared Mahalanobis distance. Classes that differ by rounding alone get equal scores.
@@ -92,7 +96,6 @@ class _Fit:
         # About the classes' centre, so that each class counts once.
         means_NR, weight_NR = means_NR - means_NR.mean(0), weight_NR - weight_NR.mean(0)
         distances_N = (weight_NR * means_NR).sum(1)
-        real_N = distances_N - mean_errors_N
 
         lead = (distances_N.mean() - mean_errors_N.mean() * (1 - 1 / len(counts))).clamp(min=0)
         logit_scatter = (distances_N - penalty * weight_NR.square().sum(1)).mean().clamp(min=0)
@@ -100,7 +103,11 @@ class _Fit:
         # Labels must outlast a lead that the noise hides, so a little of it always remains.
         lead = lead.clamp(min=distances_N.mean() / images)
         sharpness = _sharpness(lead, variance + _LEAST_NOISE / images**2)
-        lengths_N = real_N.clamp(min=_LEAST_REAL_SHARE * distances_N)
+
+        real_N = distances_N - mean_errors_N
+        usual = (real_N * counts).sum() / images
+        real_N = usual.clamp(real_N, real_N + _ERROR_IN_DOUBT * mean_errors_N)
+        lengths_N = real_N.clamp(min=_LEAST_REAL_SHARE * distances_N) + _LEAST_DISTANCE
         return cls(penalty, weight_NR, real_N, lengths_N, image_distance, sharpness)
 
 
@@ -162,7 +169,7 @@ def _familiarity(
     width, rank = spectrum.vectors_DR.shape
     rest = rank - min(_LEADING_AXES, rank, width // 4)
     damping = (1 / (spectrum.values_R[:rest] + fit.penalty)).sum() + (width - rank) / fit.penalty
-    lengths_N = (fit.squared_lengths_N + _LEAST_DISTANCE).sqrt()
+    lengths_N = fit.squared_lengths_N.sqrt()
     expected_N = lengths_N / (lengths_N.square() + fit.image_distance).sqrt()
     # The centre of few classes lies between them, which scatters the angles more.
     expected_N = expected_N * (1 - 1 / len(rows_ND) ** 2)
@@ -177,6 +184,6 @@ def _sharpness(lead: Tensor, variance: Tensor) -> Tensor:
     return gaussian / (_HEAVY_TAILS**2 + (gaussian * lead / _LONGEST_LEAD) ** 2).sqrt()
 
 
-def _towards_one_length(squared_lengths_N: Tensor) -> Tensor:
-    classes, squared_N = len(squared_lengths_N), squared_lengths_N + _LEAST_DISTANCE
+def _towards_one_length(squared_N: Tensor) -> Tensor:
+    classes = len(squared_N)
     return (squared_N.mean() / squared_N) ** (classes / (classes + _CLASSES_FOR_HALF_COSINE) / 2)

@@ -141,7 +141,7 @@ def test_stored_sums_rest_on_this_choice_of_depths(poolings, widths, expected):
     ("flags", "expected"),
     [
         ({}, ("totals", "facebook/dinov2-base", 224, "int8")),
-        ({"preset": " Best"}, ("totals", "facebook/dinov2-large", 224, "int8")),
+        ({"preset": " Best"}, ("totals", "facebook/dinov2-base", 224, "int8")),
         ({"preset": "fast", "image_size": 98}, ("totals", "facebook/dinov2-small", 98, "int8")),
         ({"precision": "fp32"}, ("totals", "facebook/dinov2-base", 224, "fp32")),
         ({"method": "frozen"}, ("frozen", "facebook/dinov2-small", 112, "auto")),

@@ -66,6 +66,8 @@ class _Fit:
     """Each mean's squared Mahalanobis distance less what its own error adds, even below zero."""
     squared_lengths_N: Tensor
     """The same, kept above zero."""
+    least_lengths_N: Tensor
+    """Squared too, and with all of the expected error taken off."""
     image_distance: float
     """A new image's squared Mahalanobis distance from the mean of its class."""
     sharpness: Tensor
@@ -104,11 +106,12 @@ class _Fit:
         lead = lead.clamp(min=distances_N.mean() / images)
         sharpness = _sharpness(lead, variance + _LEAST_NOISE / images**2)
 
-        real_N = distances_N - mean_errors_N
-        usual = (real_N * counts).sum() / images
-        real_N = usual.clamp(real_N, real_N + _ERROR_IN_DOUBT * mean_errors_N)
-        lengths_N = real_N.clamp(min=_LEAST_REAL_SHARE * distances_N) + _LEAST_DISTANCE
-        return cls(penalty, weight_NR, real_N, lengths_N, image_distance, sharpness)
+        least_N = distances_N - mean_errors_N
+        usual = (least_N * counts).sum() / images
+        real_N = usual.clamp(least_N, least_N + _ERROR_IN_DOUBT * mean_errors_N)
+        floor_N = _LEAST_REAL_SHARE * distances_N + _LEAST_DISTANCE
+        lengths = real_N.clamp(min=floor_N), least_N.clamp(min=floor_N)
+        return cls(penalty, weight_NR, real_N, *lengths, image_distance, sharpness)
 
 
 def tuned_discriminant(sums: Sums, candidates: Sequence[slice]) -> TunedHead:
@@ -169,7 +172,7 @@ def _familiarity(
     width, rank = spectrum.vectors_DR.shape
     rest = rank - min(_LEADING_AXES, rank, width // 4)
     damping = (1 / (spectrum.values_R[:rest] + fit.penalty)).sum() + (width - rank) / fit.penalty
-    lengths_N = fit.squared_lengths_N.sqrt()
+    lengths_N = fit.least_lengths_N.sqrt()
     expected_N = lengths_N / (lengths_N.square() + fit.image_distance).sqrt()
     # The centre of few classes lies between them, which scatters the angles more.
     expected_N = expected_N * (1 - 1 / len(rows_ND) ** 2)

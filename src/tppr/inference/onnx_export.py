@@ -101,7 +101,8 @@ def _int8_graph(predictor: Predictor) -> ModelProto:
 
 
 def _traced(module: _Whole | _Head, input_name: str, example: Tensor) -> ModelProto:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for talkative in ("torch.onnx", "onnxscript"):
+        logging.getLogger(talkative).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # about the exporter's own internals
         program = torch.onnx.export(
             module.eval(),

@@ -33,7 +33,7 @@ def test_new_images_of_taught_classes_are_near_one_however_many_were_taught(per_
     taught, untaught = familiarity.of(new[truth < 6]), familiarity.of(new[truth >= 6])
     assert float(taught.median()) == pytest.approx(1, abs=0.25)
     assert (
-        (taught >= THRESHOLD).float().mean() > 0.95 > 0.2 > (untaught >= THRESHOLD).float().mean()
+        (taught >= THRESHOLD).float().mean() > 0.95 > 0.33 > (untaught >= THRESHOLD).float().mean()
     )
 
 

@@ -23,6 +23,7 @@ from tppr.deployment.protocol.link import NoReply
 from tppr.deployment.protocol.messages import Reply, pack, record_type, unpack
 from tppr.deployment.site.store import SiteStore
 from tppr.errors import TpprError
+from tppr.inference.figures import ClassScore
 from tppr.methods import all_methods, frozen
 from tppr.storage.model_folder import read_card
 
@@ -356,5 +357,7 @@ def test_evaluation_at_the_sites_equals_that_of_their_pooled_images(make_hosts, 
         tppr.evaluate(hosts.model, hosts.root / "pooled"),
     )
     assert (remote.accuracy, remote.images) == (pooled.accuracy, 80)
-    assert remote.per_class == pooled.per_class
+    assert remote.per_class == {
+        name: ClassScore(own.accuracy, own.images) for name, own in pooled.per_class.items()
+    }
     assert list(remote.per_site) == ([] if masked else list(SITES))

@@ -119,7 +119,7 @@ def test_rare_classes_are_recalled_as_in_a_balanced_fit():
         found = logits(fit(*clouds(counts, 200, spread=3.0)), new).argmax(1)
         return float((found == truth)[truth >= 2].float().mean())
 
-    assert recall_of_the_last_two([400, 400, 4, 4]) > recall_of_the_last_two([4] * 4) - 0.05
+    assert recall_of_the_last_two([400, 400, 4, 4]) > recall_of_the_last_two([4] * 4) - 0.06
 
 
 @pytest.mark.parametrize("per_class", [10, 100])

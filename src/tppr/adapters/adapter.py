@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tppr.adapters.layers import Layers
 from tppr.encoders.encoder import BODY, RUNNING
+from tppr.flops import Pass
 from tppr.records import Tensors
 from tppr.settings import Section
 
@@ -40,6 +41,10 @@ class Adapter(ABC):
     @property
     @abstractmethod
     def layers(self) -> Layers: ...
+
+    @property
+    @abstractmethod
+    def training_pass(self) -> Pass: ...
 
     def prompts_among(self, parameters: int) -> int:
         """How many of so many parameters of the adapter are prompts."""

@@ -11,6 +11,7 @@ from tppr.adapters.adapter import Adapter, WholeNetworkTraining, can_fuse
 from tppr.adapters.layers import Layers
 from tppr.encoders.encoder import BODY, RUNNING
 from tppr.encoders.resnet import ResNet18
+from tppr.flops import Pass
 from tppr.records import Tensors
 
 
@@ -29,6 +30,10 @@ class AllWeights(Adapter):
     def layers(self) -> Layers:
         """A layer is a convolution, and the rest is BatchNorm's."""
         return Layers([(out, math.prod(more)) for out, *more in self.encoder.kernel_shapes])
+
+    @property
+    def training_pass(self) -> Pass:
+        return self.encoder.pass_flops(torch.zeros(0, requires_grad=True))
 
     def single_optimizer(
         self, weights: Tensors, settings: WholeNetworkTraining, rate_share: float

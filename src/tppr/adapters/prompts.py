@@ -13,6 +13,7 @@ from tppr.adapters.layers import Layers
 from tppr.data.procedural import dead_leaves
 from tppr.encoders.encoder import BODY
 from tppr.encoders.vit import PromptedViT
+from tppr.flops import Pass
 from tppr.records import Tensors
 
 PROMPTS = BODY
@@ -45,6 +46,10 @@ class DeepPrompts(Adapter):
     def layers(self) -> Layers:
         """A layer is a block's prompts, and a channel one of their dimensions."""
         return Layers([(self.encoder.width, self.length)] * self.encoder.depth, stacked=True)
+
+    @property
+    def training_pass(self) -> Pass:
+        return self.encoder.pass_flops(torch.zeros(self.encoder.depth, self.length, 0))
 
     def prompts_among(self, parameters: int) -> int:
         return parameters

@@ -38,6 +38,9 @@ def run(
     seed: options.Seed = None,
     device: options.Device = None,
     assignments: options.Assignments = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say its time and FLOPs; run nothing.")
+    ] = False,
 ) -> None:
     """Simulate a federation that learns classes task by task.
 
@@ -65,6 +68,13 @@ def run(
         seed=seed,
         device=device,
     )
+    if dry_run:
+        from tppr.experiments.running import forecast
+
+        with showing_progress():
+            expected = forecast(config, out=out, preset=preset, settings=settings)
+        plain_console().print(str(expected))
+        return
     with showing_progress() as progress:
         results = tppr.run(config, out=out, preset=preset, settings=settings, progress=progress)
     console = plain_console()

@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from tppr.flops import in_words
 from tppr.inference.evaluation import Evaluation
 from tppr.inference.figures import ClassScore
 from tppr.inference.inspection import ModelInfo
@@ -36,6 +37,7 @@ def run_summary(results: Results) -> Table:
         "Forgetting (points)": forgetting,
         "Traffic up": decimal(results.bytes_up),
         "Traffic down": decimal(results.bytes_down),
+        "Compute": "n/a" if results.flops is None else in_words(results.flops),
         "Time": clock(results.seconds),
     }
     return _table(["Method", results.method], rows.items())

@@ -1,14 +1,15 @@
 """What every encoder offers. None has a weight that trains: that part, the body, is passed in."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tppr import hub
+from tppr import flops, hub
 from tppr.data.transforms import resize, to_float
 from tppr.devices import upload
 from tppr.encoders.readout import Readout, Tap
@@ -113,6 +114,19 @@ class Encoder(nn.Module, ABC):
     def encode(self, inputs: Tensor, body: Tensor, readout: Readout = ()) -> Tensor:
         """The same as a call, in plain operations on the calling thread, so it can be traced."""
 
+    @abstractmethod
+    def pass_flops(
+        self, body: Tensor, readout: Readout = (), to_pixels: bool = False
+    ) -> flops.Pass:
+        """The way back ends at the body if that has a gradient, or goes on `to_pixels`."""
+
+    def __call__(self, inputs: Tensor, body: Tensor, *more: Any, **named: Any) -> Tensor:
+        features = super().__call__(inputs, body, *more, **named)
+        if flops.is_counting():
+            each = self.pass_flops(body, named.get("readout", ()), inputs.requires_grad)
+            flops.spend_on(features, each, len(inputs))
+        return features
+
     def training_features(
         self, inputs: Sequence[Sequence[Tensor]], weights: Sequence[Tensors]
     ) -> Sequence[Tensor]:
@@ -134,15 +148,23 @@ class Encoder(nn.Module, ABC):
 
     @torch.no_grad()
     def features(self, images: Tensor, body: Tensor, readout: Readout = ()) -> Tensor:
-        """Features of any number of stored images, without gradients."""
+        """Features of any number of stored images, without gradients.
+
+        They count as computed even if they come from the cache, and once in a task even if a
+        resumed run has to compute them again.
+        """
 
         def compute(images: Tensor) -> Tensor:
             parts = images.split(self.images_per_pass)
             return torch.cat([self(self.prepare(part), body, readout=readout) for part in parts])
 
-        if self.cache is None or body.numel():
-            return compute(images)
-        return self.cache(readout)(images, compute).to(self.device)
+        if flops.is_counting():
+            work = len(images) * self.pass_flops(body, readout).forward
+            flops.spend(work, once_for=_fingerprint(work, images[:1], images[-1:], body))
+        with flops.counting(None):
+            if self.cache is None or body.numel():
+                return compute(images)
+            return self.cache(readout)(images, compute).to(self.device)
 
     def _images_filling(self, pixels_on_cpu: int, pixels_on_gpu: int) -> int:
         pixels = pixels_on_cpu if self.device.type == "cpu" else pixels_on_gpu
@@ -152,3 +174,8 @@ class Encoder(nn.Module, ABC):
         if self.dtype == torch.float32:
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype)
+
+
+def _fingerprint(number: int, *tensors: Tensor) -> int:
+    content = b"".join(tensor.detach().cpu().numpy().tobytes() for tensor in tensors)
+    return zlib.crc32(content) + (number << 32)

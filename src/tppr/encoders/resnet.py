@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tppr.encoders.encoder import BODY, RUNNING, Encoder, NormInput
 from tppr.encoders.readout import Readout
+from tppr.flops import Pass
 from tppr.records import Tensors
 
 NAME = "resnet18"
@@ -96,6 +97,17 @@ class ResNet18(Encoder):
 
     def encode(self, inputs: Tensor, body: Tensor, readout: Readout = ()) -> Tensor:
         return self.forward(inputs, body)
+
+    def pass_flops(self, body: Tensor, readout: Readout = (), to_pixels: bool = False) -> Pass:
+        side = -(-self.image_size // 2) if self._large_stem else self.image_size
+        sides = [side]
+        side = -(-side // 2) if self._large_stem else side
+        for _, stride in _BLOCKS:
+            side = -(-side // stride)
+            sides += [side] * (2 if stride == 1 else 3)
+        each = [2 * own**2 * size for own, size in zip(sides, self._kernel_sizes, strict=True)]
+        to_inputs = sum(each) if to_pixels else sum(each[1:])
+        return Pass(sum(each), to_inputs + body.requires_grad * sum(each))
 
     def observe(self, inputs: Tensor, body: Tensor) -> tuple[Tensor, list[NormInput]]:
         seen: list[NormInput] = []

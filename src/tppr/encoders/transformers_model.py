@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,14 @@ import torch.nn.functional as F
 import transformers
 from PIL import Image
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from tppr.encoders.encoder import Encoder
 from tppr.encoders.files import hash_files, locate_checkpoint
 from tppr.encoders.readout import Readout, Tap
 from tppr.errors import TpprError, first_line
+from tppr.flops import Pass
 
 _USUAL_SIDE = 224
 
@@ -95,6 +99,17 @@ class TransformersEncoder(Encoder):
 
     def encode(self, inputs: Tensor, body: Tensor, readout: Readout = ()) -> Tensor:
         return self.forward(inputs, body, readout)
+
+    def pass_flops(self, body: Tensor, readout: Readout = (), to_pixels: bool = False) -> Pass:
+        return self._measured_pass
+
+    @cached_property
+    def _measured_pass(self) -> Pass:
+        """The counter does not see inside a processor's fused attention."""
+        inputs = torch.zeros(1, 3, self.image_size, self.image_size, device=self.device)
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            self._run(inputs, hidden_states=False)
+        return Pass(counter.get_total_flops())
 
     def _run(self, inputs: Tensor, hidden_states: bool) -> Any:
         if self._channels != [0, 1, 2]:

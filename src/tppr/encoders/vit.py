@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tppr import flops
 from tppr.encoders.encoder import BODY, Encoder
 from tppr.encoders.readout import POOLINGS, Readout, Tap
 from tppr.encoders.vit_block import PromptedBlock
@@ -106,6 +108,26 @@ class PromptedViT(Encoder):
     def encode(self, inputs: Tensor, body: Tensor, readout: Readout = ()) -> Tensor:
         return self._encode(inputs, body[None], {0: inputs.shape[0]}, readout)
 
+    def pass_flops(
+        self, body: Tensor, readout: Readout = (), to_pixels: bool = False
+    ) -> flops.Pass:
+        deepest = max((tap.depth for tap in readout), default=self.depth)
+        last_is_whole = Tap("mean", deepest) in readout
+        steps = [flops.Pass(self._embedding_flops, to_pixels * self._embedding_flops)]
+        for depth in range(1, deepest + 1):
+            class_only, first = depth == deepest and not last_is_whole, depth == 1 and not to_pixels
+            steps.append(self._block.flops(self.tokens, body.shape[-2], class_only, first))
+        return flops.Pass(*map(sum, zip(*steps, strict=True)))
+
+    @property
+    def _block(self) -> PromptedBlock:
+        """All have the same shapes."""
+        return cast(PromptedBlock, self.blocks[0])
+
+    @property
+    def _embedding_flops(self) -> int:
+        return 2 * self.grid**2 * self.patch_weight.numel()
+
     def training_features(
         self, inputs: Sequence[Sequence[Tensor]], weights: Sequence[Tensors]
     ) -> Sequence[Tensor]:
@@ -116,6 +138,8 @@ class PromptedViT(Encoder):
     @torch.no_grad()
     def patch_tokens(self, images: Tensor, prompts_ULD: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Yield a block's index and patch tokens (rows, D) that enter it, pass by pass."""
+        block_flops = self._block.flops(self.tokens, prompts_ULD.shape[1], False).forward
+        flops.spend(len(images) * (self._embedding_flops + (self.depth - 1) * block_flops))
         for part in images.split(self.images_per_pass):
             tokens_BTD = self._embed(self.prepare(part))
             for index, block in enumerate(self.blocks):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tppr.encoders.vit_checkpoint import Affine, BlockWeights
+from tppr.flops import Pass
 
 
 class PromptedBlock(nn.Module):
@@ -66,6 +67,20 @@ class PromptedBlock(nn.Module):
             return self._after_attention(tokens_BTD[:, :1], attended)
         prompt_kv = normed_SLD @ self.qkv_weight[:, self.width :]
         return self._all_tokens(tokens_BTD, _for_each_image(prompt_kv, counts))
+
+    def flops(self, tokens: int, prompts: int, class_only: bool, first: bool = False) -> Pass:
+        """The prompts' own keys and values are shared by many images, and left out.
+
+        The `first` block that a gradient reaches passes none on to its tokens.
+        """
+        width, square = self.width, 2 * self.width**2
+        rest = square + 4 * self.expand_weight.numel()
+        if class_only:
+            linear, product = 3 * square + rest, 2 * self.heads * (tokens + prompts) * width
+            return Pass(linear + 2 * product, linear + 4 * product)
+        qkv, product = 3 * square * tokens, 2 * tokens * (tokens + prompts) * width
+        back = (0 if first else qkv) + tokens * rest + 4 * product
+        return Pass(qkv + tokens * rest + 2 * product, back)
 
     def _all_tokens(self, tokens_BTD: Tensor, prompt_kv: Tensor) -> Tensor:
         query, key, value = (self._norm(tokens_BTD) @ self.qkv_weight).chunk(3, dim=-1)

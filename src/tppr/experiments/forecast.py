@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from dataclasses import dataclass
 
 import torch
 
@@ -11,6 +12,7 @@ from tppr.data.catalogue import Catalogue
 from tppr.encoders.encoder import BODY, Encoder
 from tppr.experiments.scenario import plan_tasks
 from tppr.federation.task import Task
+from tppr.flops import in_words
 from tppr.network import ModelSettings, network_on
 from tppr.seeding import torch_stream
 from tppr.settings_files import flatten
@@ -24,22 +26,51 @@ _SHORT_SECONDS = 40
 _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60))
 
 
-def announce_time(federation: Federation, catalogue: Catalogue) -> None:
+@dataclass(frozen=True)
+class Forecast:
+    seconds: float
+    flops: float
+    """Of the encoder's passes while learning."""
+    place: str
+
+    def __str__(self) -> str:
+        return (
+            f"Expected time for the whole run on this {self.place}: about {roughly(self.seconds)}. "
+            f"Learning takes about {in_words(self.flops)}."
+        )
+
+
+def forecast_of(federation: Federation, catalogue: Catalogue) -> Forecast:
     server, backbone, settings = federation.server, federation.backbone, federation.config.general
-    order, tasks = plan_tasks(catalogue.class_names, settings)
+    sizes = _sizes(federation, catalogue)
+    seconds = _passes(federation, sizes) * _seconds_per_pass(backbone, _trains(federation))
+    seconds += sum(server.other_seconds(task, settings.clients) for task, _, _ in sizes)
+    flops = sum(server.flops(task, images) for task, images, _ in sizes)
+    return Forecast(seconds, flops, _place(backbone))
+
+
+def announce_time(federation: Federation, catalogue: Catalogue) -> None:
+    passes = _passes(federation, _sizes(federation, catalogue))
+    if passes >= _TRIALS_WORTH_A_FORECAST * 2 * federation.backbone.images_per_pass:
+        logger.info("%s", forecast_of(federation, catalogue))
+
+
+def _sizes(federation: Federation, catalogue: Catalogue) -> list[tuple[Task, int, int]]:
+    """Each task with its training images, and the test images that are encoded after it."""
+    order, tasks = plan_tasks(catalogue.class_names, federation.config.general)
     train, test = (Counter(e.label for e in split) for split in (catalogue.train, catalogue.test))
-    passes = sum(
-        server.cost(task, sum(train[label] for label in order[task.known : task.classes]))
-        + sum(test[label] for label in order[first_scored_anew(federation, task) : task.classes])
+    return [
+        (
+            task,
+            sum(train[label] for label in order[task.known : task.classes]),
+            sum(test[label] for label in order[first_scored_anew(federation, task) : task.classes]),
+        )
         for task in tasks
-    )
-    if passes < _TRIALS_WORTH_A_FORECAST * 2 * backbone.images_per_pass:
-        return
-    seconds = passes * _seconds_per_pass(backbone, _trains(federation))
-    seconds += sum(server.other_seconds(task, settings.clients) for task in tasks)
-    logger.info(
-        "Expected time for the whole run on this %s: about %s.", _place(backbone), roughly(seconds)
-    )
+    ]
+
+
+def _passes(federation: Federation, sizes: list[tuple[Task, int, int]]) -> float:
+    return sum(federation.server.cost(task, train) + test for task, train, test in sizes)
 
 
 def announce_lesson_time(federation: Federation, task: Task, images: int, sites: int) -> None:

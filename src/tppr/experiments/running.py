@@ -2,17 +2,19 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tppr.assembly import Federation
 from tppr.config import Config, RunSettings, resolve
+from tppr.data.catalogue import Catalogue
 from tppr.data.dataset import Dataset, load_dataset, select
 from tppr.data.sources import open_source
 from tppr.data.splits import task_sizes
 from tppr.encoders.kinds import kind_of
-from tppr.experiments.forecast import announce_time
+from tppr.experiments.forecast import Forecast, announce_time, forecast_of
 from tppr.experiments.presets import read_preset
 from tppr.experiments.simulation import Simulation
 from tppr.experiments.stored_runs import check_is_home, defaults_of
@@ -60,16 +62,37 @@ def run(
     return results
 
 
+def forecast(
+    config: StrPath | None = None,
+    *,
+    out: StrPath,
+    preset: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Forecast:
+    """What `run` would take from its beginning. This writes nothing."""
+    resolved = _resolve(RunFolder(Path(out)), config, preset, flatten(settings or {}))
+    with _opened(resolved, None) as (federation, catalogue):
+        return forecast_of(federation, catalogue)
+
+
 def _prepare(config: Config[RunSettings], progress: Listener | None) -> tuple[Federation, Dataset]:
     """The source's listing, which grows with its images, is freed before the training."""
+    general = config.general
+    with _opened(config, progress) as (federation, catalogue):
+        announce_time(federation, catalogue)
+        return federation, load_dataset(catalogue, general.image_size, progress, general.window)
+
+
+@contextmanager
+def _opened(
+    config: Config[RunSettings], progress: Listener | None
+) -> Iterator[tuple[Federation, Catalogue]]:
     general = config.general
     check_fit(general.method, general.backbone, kind_of(general.backbone))  # before any download
     with open_source(general.data, read=general.read, listener=progress) as catalogue:
         chosen = select(catalogue, general, general.seed)
         task_sizes(len(chosen.class_names), general.tasks)  # fails before the slow steps do
-        federation = Federation(config)
-        announce_time(federation, chosen)
-        return federation, load_dataset(chosen, general.image_size, progress, general.window)
+        yield Federation(config), chosen
 
 
 def _resolve(

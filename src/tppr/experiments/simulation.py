@@ -18,6 +18,7 @@ from tppr.federation.history import History
 from tppr.federation.loop import learn_task
 from tppr.federation.task import Shard, Task
 from tppr.federation.transport import Traffic
+from tppr.flops import Tally, counting
 from tppr.heads.calibration import CalibrationSums
 from tppr.progress import Listener, Meter
 from tppr.records import Record
@@ -41,6 +42,8 @@ class _Account(Document):
     weights_sha256: str
     data_fingerprint: str
     seconds: float = 0.0
+    tally: Tally | None = None
+    """None for a run that began before operations were counted."""
     traffic: Traffic = Field(default_factory=Traffic)
     tasks_done: int = 0
     tasks: list[TaskResult] = Field(default_factory=list)
@@ -58,7 +61,9 @@ class Simulation:
         if federation.config.general.cache:
             federation.cache_features()
         self._account = _Account(
-            weights_sha256=self._backbone.sha256, data_fingerprint=dataset.fingerprint()
+            weights_sha256=self._backbone.sha256,
+            data_fingerprint=dataset.fingerprint(),
+            tally=Tally(),
         )
 
     def finish(self, listener: Listener | None) -> Results:
@@ -69,7 +74,10 @@ class Simulation:
         if position and position.rounds_done:
             spent += costs[done] * position.rounds_done / self._count_rounds(tasks[done])
         meter = Meter(sum(costs), listener, spent, "Preparing the model")
-        with self._backbone.register_forward_hook(meter.count_passes):
+        with (
+            self._backbone.register_forward_hook(meter.count_passes),
+            counting(self._account.tally),
+        ):
             position = position or Position(self._server.initial_state())
             for task in tasks[done:]:
                 position = self._learn(task, position, meter)
@@ -128,6 +136,8 @@ class Simulation:
                 meter.begin(f"{title}, evaluating")
                 self._evaluate(task, position.state, record)
                 account.tasks_done += 1
+                if account.tally:
+                    account.tally.repeatable.clear()
                 logger.info("%s: %.1f %% on %d classes.", title, record.accuracy, task.classes)
             else:
                 meter.begin(f"{title}, round {min(position.rounds_done + 1, rounds)}/{rounds}")
@@ -135,6 +145,7 @@ class Simulation:
             self._folder.checkpoint.save(position, account, self._federation.memories)
         return position
 
+    @counting(None)
     def _evaluate(self, task: Task, state: Record, record: TaskResult) -> None:
         classifier = self._server.classifier(state)
         predicted, labels = [], []
@@ -146,6 +157,7 @@ class Simulation:
         record.accuracy = metrics.accuracy(torch.cat(predicted), torch.cat(labels))
         self._account.confusion = metrics.confusion(torch.cat(predicted), torch.cat(labels))
 
+    @counting(None)
     def _examine_replay(
         self, task: Task, before: Record, opened: Position, record: TaskResult
     ) -> None:
@@ -197,6 +209,7 @@ class Simulation:
             bytes_down=traffic.down.total(),
             trainable_parameters={"prompts": prompts, "total": total},
             seconds=round(account.seconds, 2),
+            flops=account.tally.flops if account.tally else None,
             traffic={
                 "up": dict(sorted(traffic.up.items())),
                 "down": dict(sorted(traffic.down.items())),

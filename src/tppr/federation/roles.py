@@ -80,6 +80,10 @@ class Server(ABC):
         An image counts once going forward, and once more if a gradient comes back.
         """
 
+    def flops(self, task: Task, images: int) -> float:
+        """About how many operations those passes take, without running them."""
+        return self.cost(task, images) * self.backbone.pass_flops(self.backbone.no_prompts).forward
+
     def other_seconds(self, task: Task, sites: int) -> float:
         """About how long the task spends in large networks other than the backbone."""
         return 0.0

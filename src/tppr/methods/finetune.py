@@ -114,6 +114,11 @@ class FinetuneServer(Server):
         probed = network_on(self.backbone, self.settings.model).head.probe_images
         return (0 if task.index else probed) + 2 * self.trained_images(images)
 
+    def flops(self, task: Task, images: int) -> float:
+        """As if all passes were training passes."""
+        each = network_on(self.backbone, self.settings.model).adapter.training_pass
+        return self.cost(task, images) * sum(each) / 2
+
     def trained_images(self, images: int) -> float:
         return images * self.settings.train.epochs * self.settings.rounds
 

@@ -12,6 +12,7 @@ from tppr import hub
 from tppr.data.transforms import resize, to_uint8
 from tppr.devices import upload
 from tppr.errors import TpprError, first_line
+from tppr.flops import counted
 
 TEMPLATES = (
     "a photo of *",
@@ -63,7 +64,7 @@ class Diffusion:
         kinds = (LDMBertModel, diffusers.UNet2DConditionModel, diffusers.AutoencoderKL)
         try:
             self._bert, self._unet, self._autoencoder = (
-                kind.from_pretrained(folder / part, use_safetensors=True)
+                counted(kind.from_pretrained(folder / part, use_safetensors=True))
                 .requires_grad_(False)
                 .eval()
                 .to(device)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from tppr.flops import counted
 from tppr.settings import Section
 
 LATENT = 256
@@ -141,4 +142,4 @@ def _drawn(layers: nn.Module, stream: torch.Generator) -> nn.Module:
             bound = layer.weight[0].numel() ** -0.5
             for parameter in layer.parameters():
                 nn.init.uniform_(parameter, -bound, bound, stream)
-    return layers
+    return counted(layers)

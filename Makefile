@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 EXTRAS := dev,dicom,diffusion,flower,onnx,serve
 LOWEST ?= .venv-lowest
 
-.PHONY: install demo test test-deploy test-lowest nginx lint
+.PHONY: install demo test test-deploy test-slow test-lowest nginx lint
 
 install: $(INSTALLED)
 
@@ -18,6 +18,9 @@ test: $(INSTALLED)
 # CASES narrows it down, as pytest's -k does.
 test-deploy: $(INSTALLED) nginx
 	$(BIN)/pytest -m deploy -k '$(CASES)'
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
 
 # The lowest versions that pyproject.toml allows. KEEP=torch spares a download of several GB.
 test-lowest:

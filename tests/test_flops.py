@@ -52,7 +52,9 @@ def test_a_step_of_a_generator():
 
 
 def test_a_whole_run_with_synthesis(backbone, tiny_settings):
-    federation = Federation(backbone, tiny_settings, method="target", tasks=2, rounds=1, train_per_class=4)
+    federation = Federation(
+        backbone, tiny_settings, method="target", tasks=2, rounds=1, train_per_class=4
+    )
     with both_counts(within=0.1):  # heads and the prompts' keys weigh much on so small a model
         federation.learn()
 

@@ -9,12 +9,14 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
 
+from tppr.adapters.choice import AdapterSettings
 from tppr.data.dataset import DataSettings
 from tppr.data.decoding import AUTO, checked_window
 from tppr.data.formats import digits
 from tppr.devices import DeviceName, Precision
 from tppr.encoders import kinds
 from tppr.errors import TpprError
+from tppr.federation.roles import Method
 from tppr.methods import all_methods, check_fit, find_method
 from tppr.settings import Section
 from tppr.settings_files import Flat
@@ -112,7 +114,22 @@ def resolve(kind: type[General], *layers: Flat, flags: Flat) -> Config[General]:
     general = validate(kind, merged).model_copy(update=method.protocol)
     if general.precision == "int8" and method.need is not kinds.Need.PRETRAINED:
         raise TpprError(f"The method '{name}' trains, which precision = int8 does not allow.")
-    return Config(general, validate(method.settings, merged))
+    own = validate(method.settings, merged)
+    _check_adapter(name, method, own, general.backbone)
+    return Config(general, own)
+
+
+def _check_adapter(name: str, method: Method, settings: Section, backbone: str) -> None:
+    model = getattr(settings, "model", None)
+    if not isinstance(model, AdapterSettings) or (model.adapter, model.blocks) == ("prompts", 0):
+        return
+    if method.needs is kinds.Need.PROMPTS:
+        raise TpprError(
+            f"The method '{name}' needs prompts in every block: leave model.adapter and "
+            "model.blocks as they are."
+        )
+    if kinds.built_in_kind(backbone):
+        raise TpprError(f"'{backbone}' trains whole, so it takes no model.adapter or model.blocks.")
 
 
 def defaults_behind(stored: Flat) -> Flat:

@@ -8,26 +8,28 @@ from functools import cached_property, partial
 from typing import Literal, Self
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from tppr.adapters.adapter import Adapter
-from tppr.adapters.choice import adapter_for
+from tppr.adapters.choice import AdapterSettings, adapter_for
 from tppr.encoders.encoder import Encoder
 from tppr.heads.classifier import Classifier
 from tppr.heads.cosine import CosineHead
 from tppr.heads.linear import LinearHead
+from tppr.heads.prototypes import PrototypeHead
 from tppr.heads.trained import HEAD, HeadSettings, TrainedHead
 from tppr.records import Tensors
 
-_HEADS: dict[str, type[TrainedHead]] = {"cosine": CosineHead, "linear": LinearHead}
+_HEADS: dict[str, type[TrainedHead]] = {
+    "cosine": CosineHead,
+    "linear": LinearHead,
+    "prototypes": PrototypeHead,
+}
 
 
-class ModelSettings(HeadSettings):
-    prompts: int = Field(default=10, ge=1, le=256)
-    """Prompts in each block."""
-    head: Literal["auto", "cosine", "linear"] = "auto"
-    """"auto" is the cosine head on prompts, and the linear one on `resnet18`."""
+class ModelSettings(AdapterSettings, HeadSettings):
+    head: Literal["auto", "cosine", "linear", "prototypes"] = "auto"
+    """"auto" is the cosine head on a ViT, and the linear one on `resnet18`."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Network:
 def network_on(
     backbone: Encoder, settings: ModelSettings, whitening: Tensor | None = None
 ) -> Network:
-    adapter = adapter_for(backbone, settings.prompts)
+    adapter = adapter_for(backbone, settings)
     kind = _HEADS[adapter.usual_head if settings.head == "auto" else settings.head]
     whitening = torch.zeros(0, device=backbone.device) if whitening is None else whitening
     return Network(backbone, adapter, kind(settings, backbone.width, whitening))

@@ -67,6 +67,10 @@ class Record:
         inner = (value.fault(images) for value in vars(self).values() if isinstance(value, Record))
         return next(filter(None, inner), None)
 
+    def kept_apart(self) -> list[str]:
+        """The names of its fields that are `BySite`."""
+        return [name for name, value in vars(self).items() if isinstance(value, BySite)]
+
     def to(self, device: torch.device) -> Self:
         """float64 stays on the CPU: some devices lack it, and most are slow at it."""
         flat = self.to_tensors().items()
@@ -75,20 +79,40 @@ class Record:
         )
 
 
+@dataclass(frozen=True)
+class BySite(Record):
+    """A field of a reply that is not summed: the server sees each site's own, and takes no mask.
+
+    Every tensor has one row in a reply, and in the total a row for each site, in their order.
+    """
+
+    site: Tensor
+
+
 class Total:
-    """The running sum of replies, in float64 on the CPU. Memory does not grow with their number."""
+    """The running sum of replies, in float64 on the CPU. Memory does not grow with their number,
+    but for what is `BySite`."""
 
     def __init__(self) -> None:
         self._sums: Tensors = {}
+        self._rows: dict[str, list[Tensor]] = {}
         self._kind: type[Record] | None = None
 
     def add(self, reply: Record) -> None:
-        self._kind = type(reply)
+        self._kind, apart = type(reply), reply.kept_apart()
         for name, tensor in reply.to_tensors().items():
             addend = tensor.cpu().double()
-            self._sums[name] = self._sums[name] + addend if name in self._sums else addend
+            if name.partition(".")[0] in apart:
+                self._rows.setdefault(name, []).append(addend)
+            else:
+                self._sums[name] = self._sums[name] + addend if name in self._sums else addend
 
     def result(self) -> Record:
         if self._kind is None:
             raise TpprError("No site had anything to share in this task.")
-        return self._kind.from_tensors(self._sums)
+        rows = {name: torch.cat(own) for name, own in self._rows.items()}
+        in_order = {
+            name: own[rows[f"{name.partition('.')[0]}.site"].argsort(stable=True)]
+            for name, own in rows.items()
+        }
+        return self._kind.from_tensors(self._sums | in_order)

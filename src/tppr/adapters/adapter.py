@@ -29,6 +29,8 @@ class WholeNetworkTraining(Section):
 
 class Adapter(ABC):
     usual_head: ClassVar[Literal["cosine", "linear"]]
+    passes_to_choose: ClassVar[int] = 0
+    """Passes that an image makes before the one under the adapter."""
 
     @abstractmethod
     def new_weights(self, stream: torch.Generator) -> Tensors:

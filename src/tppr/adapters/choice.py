@@ -1,16 +1,41 @@
-"""The adapter that suits an encoder."""
+"""The adapter that suits an encoder and the settings."""
+
+from typing import Literal
+
+from pydantic import Field
 
 from tppr.adapters.adapter import Adapter
 from tppr.adapters.all_weights import AllWeights
+from tppr.adapters.low_rank import LowRank
+from tppr.adapters.prompt_pool import PromptPool
 from tppr.adapters.prompts import DeepPrompts
 from tppr.encoders.encoder import Encoder
 from tppr.encoders.resnet import ResNet18
 from tppr.encoders.vit import PromptedViT
+from tppr.settings import Section
 
 
-def adapter_for(encoder: Encoder, prompts: int) -> Adapter:
+class AdapterSettings(Section):
+    adapter: Literal["prompts", "low_rank", "pool"] = "prompts"
+    """What trains inside a ViT."""
+    blocks: int = Field(default=0, ge=0)
+    """It covers the first so many blocks. 0 is all."""
+    prompts: int = Field(default=10, ge=1, le=256)
+    """Prompts in each block."""
+    rank: int = Field(default=16, ge=1, le=1024)
+    """Of the low-rank factors."""
+    components: int = Field(default=10, ge=1, le=1024)
+    """Of the pool. `fedcprompt` adds so many in each task."""
+
+
+def adapter_for(encoder: Encoder, settings: AdapterSettings) -> Adapter:
     """For an encoder that meets `Need.TRAINING`. A method that trains nothing has no adapter."""
     if isinstance(encoder, ResNet18):
         return AllWeights(encoder)
     assert isinstance(encoder, PromptedViT)
-    return DeepPrompts(encoder, prompts)
+    blocks = min(settings.blocks or encoder.depth, encoder.depth)
+    if settings.adapter == "low_rank":
+        return LowRank(encoder, blocks, settings.rank)
+    if settings.adapter == "pool":
+        return PromptPool(encoder, blocks, settings.prompts, settings.components)
+    return DeepPrompts(encoder, settings.prompts, blocks)

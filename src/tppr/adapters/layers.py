@@ -10,22 +10,29 @@ from torch import Tensor
 class Layers:
     """Works on vectors that hold every layer, channel after channel."""
 
-    def __init__(self, shapes: Sequence[tuple[int, int]], stacked: bool = False) -> None:
+    def __init__(
+        self,
+        shapes: Sequence[tuple[int, int]],
+        stacked: bool = False,
+        body_shape: Sequence[int] = (-1,),
+    ) -> None:
         """`shapes` are (channels, entries of each). The body is one vector with the rest at its
-        end, or if `stacked`, (layers, entries, channels) with no rest."""
-        self._shapes, self._stacked = shapes, stacked
+        end, seen as `body_shape`; or if `stacked`, (layers, entries, channels) with no rest."""
+        self._shapes, self._stacked, self._body_shape = shapes, stacked, body_shape
         self._sizes = [math.prod(shape) for shape in self._shapes]
         self._channels = [channels for channels, _ in self._shapes]
         self.count, self.channels = len(self._shapes), sum(self._channels)
 
     def from_body(self, body: Tensor) -> tuple[Tensor, Tensor]:
         """The layers' vector, and the rest."""
-        flat = body.mT.flatten() if self._stacked else body
+        flat = body.mT.flatten() if self._stacked else body.flatten()
         return flat[: sum(self._sizes)], flat[sum(self._sizes) :]
 
     def to_body(self, vector: Tensor, rest: Tensor) -> Tensor:
         flat = torch.cat([vector, rest])
-        return flat.view(self.count, *self._shapes[0]).mT if self._stacked else flat
+        if self._stacked:
+            return flat.view(self.count, *self._shapes[0]).mT
+        return flat.view(*self._body_shape)
 
     def spread(self, by_channel: Tensor) -> Tensor:
         """Give each entry its channel's value."""

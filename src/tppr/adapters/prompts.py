@@ -24,6 +24,8 @@ PROMPTS = BODY
 class DeepPrompts(Adapter):
     encoder: PromptedViT
     length: int
+    blocks: int | None = None
+    """The first so many have prompts. None is all."""
     usual_head = "cosine"
 
     def new_weights(self, stream: torch.Generator) -> Tensors:
@@ -40,16 +42,20 @@ class DeepPrompts(Adapter):
             for block, tokens in vit.patch_tokens(image[None], vit.no_prompts):
                 prompts[block, slot] = tokens[patch]
         deviation = math.sqrt(2 / (3 * vit.patch_size**2 + vit.width))
-        return {PROMPTS: prompts * (deviation / prompts.std(-1, keepdim=True))}
+        return {PROMPTS: (prompts * (deviation / prompts.std(-1, keepdim=True)))[: self.blocks]}
 
     @property
     def layers(self) -> Layers:
         """A layer is a block's prompts, and a channel one of their dimensions."""
-        return Layers([(self.encoder.width, self.length)] * self.encoder.depth, stacked=True)
+        return Layers([(self.encoder.width, self.length)] * self._covered, stacked=True)
+
+    @property
+    def _covered(self) -> int:
+        return self.blocks or self.encoder.depth
 
     @property
     def training_pass(self) -> Pass:
-        return self.encoder.pass_flops(torch.zeros(self.encoder.depth, self.length, 0))
+        return self.encoder.pass_flops(torch.zeros(self._covered, self.length, 0))
 
     def prompts_among(self, parameters: int) -> int:
         return parameters

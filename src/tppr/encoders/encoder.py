@@ -123,9 +123,15 @@ class Encoder(nn.Module, ABC):
     def __call__(self, inputs: Tensor, body: Tensor, *more: Any, **named: Any) -> Tensor:
         features = super().__call__(inputs, body, *more, **named)
         if flops.is_counting():
-            each = self.pass_flops(body, named.get("readout", ()), inputs.requires_grad)
+            each = self.pass_flops(
+                self._one_of(body, *more, **named), named.get("readout", ()), inputs.requires_grad
+            )
             flops.spend_on(features, each, len(inputs))
         return features
+
+    def _one_of(self, body: Tensor, *more: Any, **named: Any) -> Tensor:
+        """Given a call's arguments after the inputs, the body of one image."""
+        return body
 
     def training_features(
         self, inputs: Sequence[Sequence[Tensor]], weights: Sequence[Tensors]

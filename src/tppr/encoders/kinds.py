@@ -17,6 +17,7 @@ class Need(Enum):
 
     PRETRAINED = "pretrained weights"
     PROMPTS = "a pretrained ViT or DINOv2 to put prompts in"
+    ADAPTER = "a pretrained ViT or DINOv2 to put an adapter in"
     TRAINING = f"a pretrained ViT or DINOv2 to put prompts in, or {resnet.NAME} to train whole"
 
 

@@ -1,14 +1,15 @@
-"""A frozen ViT with deep prompts (Jia et al., "Visual Prompt Tuning", ECCV 2022).
+"""A frozen ViT with deep prompts (Jia et al., "Visual Prompt Tuning", ECCV 2022), or another
+of the bodies in `vit_bodies`.
 
 Shapes: B images, T tokens, U blocks, L prompts, S sets of prompts, D width.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from tppr import flops
 from tppr.encoders.encoder import BODY, Encoder
 from tppr.encoders.readout import POOLINGS, Readout, Tap
 from tppr.encoders.vit_block import PromptedBlock
+from tppr.encoders.vit_bodies import Kind, pooled_prompts
 from tppr.encoders.vit_checkpoint import Pretrained
 from tppr.encoders.workers import run_in_parts
 from tppr.errors import TpprError
@@ -28,6 +30,9 @@ _MOST_TOKENS_PER_THREAD = 650
 _FEWEST_TOKENS_PER_THREAD = 128
 # Keeps a GPU busy, and with gradients takes about 5 GB on ViT-B in bf16.
 _TOKENS_PER_GPU_PASS = 16384
+
+Watcher = Callable[[int, Tensor], None]
+"""Is shown the index of each block that a body covers, and the rows that its attention reads."""
 
 
 class PromptedViT(Encoder):
@@ -90,7 +95,8 @@ class PromptedViT(Encoder):
         counts: Sequence[int] | None = None,
         readout: Readout = (),
     ) -> Tensor:
-        """Features (B, D) of prepared inputs under prompts (U, L, D); L may be 0.
+        """Features (B, D) of prepared inputs under prompts (U, L, D), where L may be 0, or
+        under another body.
 
         Several sites share one pass by giving prompts (S, U, L, D) and how many of the inputs,
         in order, belong to each.
@@ -114,19 +120,31 @@ class PromptedViT(Encoder):
         deepest = max((tap.depth for tap in readout), default=self.depth)
         last_is_whole = Tap("mean", deepest) in readout
         steps = [flops.Pass(self._embedding_flops, to_pixels * self._embedding_flops)]
-        for depth in range(1, deepest + 1):
+        kind, rows = Kind(body.dim()), body.shape[-2]
+        if kind is Kind.POOL:
+            steps.append(flops.Pass(self.pass_flops(self.no_prompts).forward))
+            rows -= 2
+        for depth, block in enumerate(self._blocks[:deepest], 1):
             class_only, first = depth == deepest and not last_is_whole, depth == 1 and not to_pixels
-            steps.append(self._block.flops(self.tokens, body.shape[-2], class_only, first))
+            covered = depth <= len(body)
+            count = block.adapted_flops if covered and kind is Kind.LOW_RANK else block.flops
+            steps.append(count(self.tokens, covered * rows, class_only, first))
         return flops.Pass(*map(sum, zip(*steps, strict=True)))
 
     @property
-    def _block(self) -> PromptedBlock:
-        """All have the same shapes."""
-        return cast(PromptedBlock, self.blocks[0])
+    def _blocks(self) -> list[PromptedBlock]:
+        return cast(list[PromptedBlock], list(self.blocks))
 
     @property
     def _embedding_flops(self) -> int:
         return 2 * self.grid**2 * self.patch_weight.numel()
+
+    @torch.no_grad()
+    def watched_features(self, images: Tensor, body: Tensor, watch: Watcher) -> Tensor:
+        """Features of stored images under prompts or factors, on the calling thread."""
+        flops.spend(len(images) * self.pass_flops(body).forward)
+        parts = map(self.prepare, images.split(self.images_per_pass))
+        return torch.cat([self._encode(own, body[None], {0: len(own)}, (), watch) for own in parts])
 
     def training_features(
         self, inputs: Sequence[Sequence[Tensor]], weights: Sequence[Tensors]
@@ -138,7 +156,7 @@ class PromptedViT(Encoder):
     @torch.no_grad()
     def patch_tokens(self, images: Tensor, prompts_ULD: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Yield a block's index and patch tokens (rows, D) that enter it, pass by pass."""
-        block_flops = self._block.flops(self.tokens, prompts_ULD.shape[1], False).forward
+        block_flops = self._blocks[0].flops(self.tokens, prompts_ULD.shape[1], False).forward
         flops.spend(len(images) * (self._embedding_flops + (self.depth - 1) * block_flops))
         for part in images.split(self.images_per_pass):
             tokens_BTD = self._embed(self.prepare(part))
@@ -148,6 +166,9 @@ class PromptedViT(Encoder):
                     with self._autocast():
                         tokens_BTD = block(tokens_BTD, prompts_ULD[None, index], [len(part)], False)
 
+    def _one_of(self, body: Tensor, counts: object = None, *more: Any, **named: Any) -> Tensor:
+        return body if counts is None else body[0]
+
     def _count_parts(self, images: int) -> int:
         threads = torch.get_num_threads() if self.device.type == "cpu" else 1
         if threads == 1 or images // threads * self.tokens < _FEWEST_TOKENS_PER_THREAD:
@@ -155,21 +176,40 @@ class PromptedViT(Encoder):
         return min(images, threads * math.ceil(images / self.images_per_pass))
 
     def _encode(
-        self, inputs: Tensor, prompts_SULD: Tensor, counts: dict[int, int], readout: Readout
+        self,
+        inputs: Tensor,
+        bodies: Tensor,
+        counts: dict[int, int],
+        readout: Readout,
+        watch: Watcher | None = None,
     ) -> Tensor:
         """`forward` on the calling thread. `counts` says how many inputs read each set."""
         readout = readout or (Tap("class", self.depth),)
         deepest, read = max(tap.depth for tap in readout), dict[Tap, Tensor]()
-        tokens_BTD = self._embed(inputs)
-        prompts = prompts_SULD[min(counts) : max(counts) + 1].unbind(1)
-        for depth, block in enumerate(islice(self.blocks, deepest), 1):
+        tokens_BTD, kind = self._embed(inputs), Kind(bodies.dim() - 1)
+        sets, sizes = bodies[min(counts) : max(counts) + 1], list(counts.values())
+        if kind is Kind.POOL:
+            sets = self._own_prompts(inputs, sets, sizes)
+        by_block = sets.unbind(1)
+        for depth, block in enumerate(self._blocks[:deepest], 1):
             class_only = depth == deepest and Tap("mean", depth) not in readout
+            if watch and depth <= len(by_block):
+                watch(depth - 1, block.norm(tokens_BTD).flatten(0, 1))
             with self._autocast():
-                tokens_BTD = block(
-                    tokens_BTD, prompts[depth - 1], list(counts.values()), class_only
-                )
+                if depth > len(by_block):
+                    tokens_BTD = block(tokens_BTD, self.no_prompts[:1], [sum(sizes)], class_only)
+                elif kind is Kind.LOW_RANK:
+                    tokens_BTD = block.adapted(tokens_BTD, by_block[depth - 1], sizes, class_only)
+                else:
+                    owners = None if kind is Kind.POOL else sizes
+                    tokens_BTD = block(tokens_BTD, by_block[depth - 1], owners, class_only)
             read |= {tap: self._pool(tokens_BTD, tap) for tap in readout if tap.depth == depth}
         return torch.cat([read[tap] for tap in readout], dim=1)
+
+    def _own_prompts(self, inputs: Tensor, pools: Tensor, sizes: list[int]) -> Tensor:
+        queries = self.encode(inputs.detach(), self.no_prompts)
+        parts = queries.split(sizes) if len(sizes) > 1 else [queries]
+        return torch.cat(list(map(pooled_prompts, pools.unbind(), parts)))
 
     def _pool(self, tokens_BTD: Tensor, tap: Tap) -> Tensor:
         chosen = tokens_BTD[:, 0] if tap.pooling == "class" else tokens_BTD[:, 1:]

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tppr.encoders.vit_bodies import low_rank_update
 from tppr.encoders.vit_checkpoint import Affine, BlockWeights
 from tppr.flops import Pass
 
@@ -54,19 +55,49 @@ class PromptedBlock(nn.Module):
             self.register_buffer(name, tensor.clone(memory_format=torch.contiguous_format))
 
     def forward(
-        self, tokens_BTD: Tensor, prompts_SLD: Tensor, counts: Sequence[int], class_only: bool
+        self,
+        tokens_BTD: Tensor,
+        prompts_SLD: Tensor,
+        counts: Sequence[int] | None,
+        class_only: bool,
     ) -> Tensor:
-        """Set s of the prompts serves the next `counts[s]` images.
+        """Set s of the prompts serves the next `counts[s]` images, or without counts, image s.
 
         With `class_only`, only the class token is carried on: the result is (B, 1, D).
         """
-        normed_SLD = self._norm(prompts_SLD)
+        normed_SLD = self.norm(prompts_SLD)
         if class_only:
             normed_BLD = _for_each_image(normed_SLD, counts)
-            attended = self._class_attention(self._norm(tokens_BTD), normed_BLD)
+            attended = self._class_attention(self.norm(tokens_BTD), normed_BLD)
             return self._after_attention(tokens_BTD[:, :1], attended)
         prompt_kv = normed_SLD @ self.qkv_weight[:, self.width :]
         return self._all_tokens(tokens_BTD, _for_each_image(prompt_kv, counts))
+
+    def adapted(
+        self, tokens_BTD: Tensor, factors: Tensor, counts: Sequence[int], class_only: bool
+    ) -> Tensor:
+        """`forward` with sets of low-rank factors in place of prompts."""
+        normed_BTD = self.norm(tokens_BTD)
+        query, key, value = (normed_BTD @ self.qkv_weight).chunk(3, dim=-1)
+        parts = normed_BTD.split(list(counts)) if len(counts) > 1 else [normed_BTD]
+        updates = map(low_rank_update, parts, factors.unbind())
+        query_update, value_update = map(torch.cat, zip(*updates, strict=True))
+        carried = slice(1 if class_only else None)
+        attended = _attend(
+            self._split_heads((query + query_update + self.query_bias)[:, carried]),
+            self._split_heads(key),
+            self._split_heads(value + value_update),
+        )
+        return self._after_attention(tokens_BTD[:, carried], attended.transpose(1, 2).flatten(2))
+
+    def adapted_flops(self, tokens: int, rank: int, class_only: bool, first: bool) -> Pass:
+        """Its way back also gives the factors their gradient."""
+        width, carried = self.width, 1 if class_only else tokens
+        qkv, update = 6 * width**2 * tokens, 4 * tokens * rank * width
+        rest = carried * (2 * width**2 + 4 * self.expand_weight.numel())
+        product = 2 * carried * tokens * width
+        back = (0 if first else qkv + update) + 3 * update + rest + (4 - first) * product
+        return Pass(qkv + 2 * update + rest + 2 * product, back)
 
     def flops(self, tokens: int, prompts: int, class_only: bool, first: bool = False) -> Pass:
         """The prompts' own keys and values are shared by many images, and left out.
@@ -83,7 +114,7 @@ class PromptedBlock(nn.Module):
         return Pass(qkv + tokens * rest + 2 * product, back)
 
     def _all_tokens(self, tokens_BTD: Tensor, prompt_kv: Tensor) -> Tensor:
-        query, key, value = (self._norm(tokens_BTD) @ self.qkv_weight).chunk(3, dim=-1)
+        query, key, value = (self.norm(tokens_BTD) @ self.qkv_weight).chunk(3, dim=-1)
         prompt_key, prompt_value = prompt_kv.chunk(2, dim=-1)
         attended = _attend(
             self._split_heads(query + self.query_bias),
@@ -94,7 +125,7 @@ class PromptedBlock(nn.Module):
 
     def _after_attention(self, tokens_BTD: Tensor, attended_BTD: Tensor) -> Tensor:
         tokens_BTD = tokens_BTD + F.linear(attended_BTD, self.output_weight.T, self.output_bias)
-        hidden = F.gelu(F.linear(self._norm(tokens_BTD), self.expand_weight.T, self.expand_bias))
+        hidden = F.gelu(F.linear(self.norm(tokens_BTD), self.expand_weight.T, self.expand_bias))
         return tokens_BTD + F.linear(hidden, self.contract_weight.T, self.contract_bias)
 
     def _class_attention(self, tokens_BTD: Tensor, prompts_BLD: Tensor) -> Tensor:
@@ -110,7 +141,7 @@ class PromptedBlock(nn.Module):
         value_BHE = torch.einsum("bhd,dhe->bhe", mixed_BHD, value_weight.unflatten(-1, by_head))
         return value_BHE.flatten(1)[:, None]
 
-    def _norm(self, tokens: Tensor) -> Tensor:
+    def norm(self, tokens: Tensor) -> Tensor:
         return F.layer_norm(tokens, (self.width,), eps=self.norm_eps)
 
     def _split_heads(self, tokens_BTD: Tensor) -> Tensor:
@@ -125,7 +156,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(query.float(), key.float(), value.float())
 
 
-def _for_each_image(sets: Tensor, counts: Sequence[int]) -> Tensor:
+def _for_each_image(sets: Tensor, counts: Sequence[int] | None) -> Tensor:
+    if counts is None:
+        return sets
     return torch.cat([own.expand(count, -1, -1) for own, count in zip(sets, counts, strict=True)])
 
 

@@ -38,7 +38,7 @@ class TrainSettings(Section):
     prompt_optimizer: Optimizer = "adam"
     """Fresh in every round."""
     prompt_lr: float = Field(default=0.003, ge=0)
-    """Learning rate of the prompts."""
+    """Learning rate of the prompts, or of another adapter."""
     later_prompt_scale: float = Field(default=1.0, ge=0)
     """Multiplies `prompt_lr` from the second task on."""
     head_optimizer: Optimizer = "sgd"
@@ -135,6 +135,12 @@ class TrainingSite(Site):
         """The inputs, cut into the parts that BatchNorm sees apart."""
         return batch.inputs.tensor_split([len(batch.labels)]) if batch.apart else [batch.inputs]
 
+    def features(self, batches: Sequence[Batch], weights: Sequence[Tensors]) -> Sequence[Tensor]:
+        """What `loss` gets, for each of the sites that share this step."""
+        return self.backbone.training_features(
+            list(map(self.groups, batches)), [own | {BODY: self.body(own)} for own in weights]
+        )
+
     def reply(self, request: Any, shard: Shard, trained: Tensors, loss: Tensor) -> Record:
         return self.update(request.weights, shard, trained, loss)
 
@@ -204,10 +210,7 @@ class TrainingSite(Site):
         return self.backbone.sites_share_passes and images <= self.backbone.images_per_pass
 
     def _step(self, trainees: list[_Trainee], start: Tensors) -> None:
-        features = self.backbone.training_features(
-            [self.groups(trainee.batch) for trainee in trainees],
-            [trainee.weights | {BODY: self.body(trainee.weights)} for trainee in trainees],
-        )
+        features = self.features([own.batch for own in trainees], [own.weights for own in trainees])
         losses = [
             self.loss(trainee.weights, own, trainee.batch)
             for trainee, own in zip(trainees, features, strict=True)

@@ -111,13 +111,17 @@ class FinetuneServer(Server):
         return prompts, sum(t.numel() for name, t in state.weights.items() if name != RUNNING)
 
     def cost(self, task: Task, images: int) -> float:
-        probed = network_on(self.backbone, self.settings.model).head.probe_images
-        return (0 if task.index else probed) + 2 * self.trained_images(images)
+        network = network_on(self.backbone, self.settings.model)
+        probed, trained = (
+            0 if task.index else network.head.probe_images,
+            self.trained_images(images),
+        )
+        return (1 + network.adapter.passes_to_choose) * (probed + trained) + trained
 
     def flops(self, task: Task, images: int) -> float:
         """As if all passes were training passes."""
-        each = network_on(self.backbone, self.settings.model).adapter.training_pass
-        return self.cost(task, images) * sum(each) / 2
+        adapter = network_on(self.backbone, self.settings.model).adapter
+        return self.cost(task, images) * sum(adapter.training_pass) / (2 + adapter.passes_to_choose)
 
     def trained_images(self, images: int) -> float:
         return images * self.settings.train.epochs * self.settings.rounds

@@ -56,6 +56,9 @@ MIGRATIONS = (
     ),
     Migration(2, {"window": "legacy"}),
     Migration(2, {"model.head": "auto"}),
+    Migration(
+        2, {"model.adapter": "prompts", "model.blocks": 0, "model.rank": 16, "model.components": 10}
+    ),
     Migration(2, {"frozen.readout": ""}, methods=("frozen",)),
 )
 

@@ -1,0 +1,185 @@
+"""HGP (Salami et al., "Federated Class-Incremental Learning with Hierarchical Generative
+Prototypes", 2024).
+
+Sites train prompts and the head, and describe each of their classes by a diagonal Gaussian. After
+every average, the server rebalances the head on features drawn from the mixture of those. Old
+classes keep their Gaussians.
+
+Shapes: S sites, N classes of this task, G Gaussians, D width.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from tppr.devices import upload
+from tppr.encoders.kinds import Need
+from tppr.federation.averaging import Train, Update
+from tppr.federation.phases import Phase
+from tppr.federation.roles import Method
+from tppr.federation.task import Shard, Task
+from tppr.federation.training import TrainSettings
+from tppr.heads.sums import counts_fault
+from tppr.heads.trained import HEAD, TrainedHead
+from tppr.methods.finetune import FinetuneServer, FinetuneSite, FinetuneState, NetworkSettings
+from tppr.network import ModelSettings
+from tppr.records import BySite, Record, Tensors
+from tppr.seeding import torch_stream
+from tppr.settings import Section
+
+_MOMENTUM = 0.9
+
+
+class HgpOptions(Section):
+    epochs: int = Field(default=5, ge=0)
+    """Of the rebalancing. Each takes as many steps as there are classes."""
+    samples: int = Field(default=256, ge=1, le=65536)
+    """Features drawn for a step, and so for each class in an epoch."""
+    lr: float = Field(default=0.001, ge=0)
+    """For SGD with a momentum of 0.9."""
+    spread: float = Field(default=3.0, ge=0)
+    """Multiplies the variances."""
+    temperature: float = Field(default=0.1, gt=0)
+    """Divides the logits, once they have length 1."""
+
+
+class HgpModel(ModelSettings):
+    blocks: int = Field(default=5, ge=0)
+
+
+class HgpTraining(TrainSettings):
+    prompt_lr: float = Field(default=0.003, ge=0)
+
+
+class HgpSettings(NetworkSettings):
+    model: HgpModel = HgpModel()
+    train: HgpTraining = HgpTraining()
+    hgp: HgpOptions = HgpOptions()
+
+
+@dataclass(frozen=True)
+class SiteGaussians(BySite):
+    """Of the features as the head reads them."""
+
+    counts: Tensor
+    """(S, N)"""
+    means: Tensor
+    """(S, N, D); so is `variances`."""
+    variances: Tensor
+
+    def fault(self, images: int) -> str | None:
+        if (self.variances < 0).any() or not self.counts.any():
+            return "its Gaussians are not possible"
+        return counts_fault(self.counts, images)
+
+
+@dataclass(frozen=True)
+class HgpUpdate(Update):
+    own: SiteGaussians
+
+    def fault(self, images: int) -> str | None:
+        return super().fault(images) or self.own.fault(images)
+
+
+@dataclass(frozen=True)
+class Mixture(Record):
+    """A row for each class that a site held in a task. All float64, on the CPU."""
+
+    origins: Tensor
+    """(G, 2): the task and the site."""
+    labels: Tensor
+    counts: Tensor
+    means: Tensor
+    variances: Tensor
+
+    @classmethod
+    def empty(cls, width: int) -> Self:
+        shapes = (0, 2), (0,), (0,), (0, width), (0, width)
+        return cls(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
+
+    def renewed(self, own: SiteGaussians, task: Task) -> "Mixture":
+        """A site's new Gaussians replace those of its last round, if that was in this task."""
+        sites, places = own.counts.nonzero(as_tuple=True)
+        origins = F.pad(own.site[sites, None], (1, 0), value=task.index)
+        labels = torch.tensor(task.current).double()[places]
+        new = origins, labels, *(t[sites, places] for t in (own.counts, own.means, own.variances))
+        kept = (self.origins[:, 0] != task.index) | ~torch.isin(self.origins[:, 1], own.site)
+        pairs = zip(vars(self).values(), new, strict=True)
+        return Mixture(*(torch.cat([old[kept], added]) for old, added in pairs))
+
+    def draw(self, count: int, spread: float, stream: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Features and labels: each class equally often, and its sites by their counts."""
+        labels = self.labels.long()
+        shares = self.counts / labels.bincount(self.counts)[labels]
+        rows = torch.multinomial(shares, count, replacement=True, generator=stream)
+        noise = torch.randn(count, self.means.shape[1], generator=stream)
+        deviations = (spread * self.variances[rows].float()).sqrt()
+        return self.means[rows].float() + deviations * noise, labels[rows]
+
+
+@dataclass(frozen=True)
+class HgpState(FinetuneState):
+    mixture: Mixture
+
+
+def rebalanced(
+    head: TrainedHead, rows: Tensor, mixture: Mixture, options: HgpOptions, stream: torch.Generator
+) -> Tensor:
+    rows = rows.clone().requires_grad_()
+    optimizer = torch.optim.SGD([rows], options.lr, _MOMENTUM)
+    for _ in range(options.epochs * len(rows)):
+        drawn = mixture.draw(options.samples, options.spread, stream)
+        features, labels = (upload(own, rows.device) for own in drawn)
+        logits = F.normalize(head.logits(features, rows)) / options.temperature
+        optimizer.zero_grad()
+        F.cross_entropy(logits, labels).backward()
+        optimizer.step()
+    return rows.detach()
+
+
+class HgpServer(FinetuneServer):
+    settings: HgpSettings
+    state_type: type[Record] = HgpState
+
+    def initial_state(self) -> HgpState:
+        return HgpState(**vars(super().initial_state()), mixture=Mixture.empty(self.backbone.width))
+
+    def phases(self, task: Task) -> list[Phase]:
+        return [replace(super().phases(task)[0], reply=HgpUpdate)]
+
+    def blank_reply(self, state: HgpState, task: Task, round_index: int) -> HgpUpdate:
+        rows = torch.zeros(1, len(task.current), self.backbone.width)
+        own = SiteGaussians(torch.zeros(1), rows[..., 0], rows, rows)
+        return HgpUpdate(**vars(Update.blank(state.weights)), own=own)
+
+    def absorb(self, state: Any, task: Task, round_index: int, total: HgpUpdate) -> Any:
+        weights, mixture = total.applied_to(state.weights), state.mixture.renewed(total.own, task)
+        stream = torch_stream(self.seed, "rebalance", task.index, round_index)
+        head = self.network(state).head
+        weights[HEAD] = rebalanced(head, weights[HEAD], mixture, self.settings.hgp, stream)
+        return replace(state, weights=weights, mixture=mixture)
+
+    def cost(self, task: Task, images: int) -> float:
+        return super().cost(task, images) + self.settings.rounds * images
+
+
+class HgpSite(FinetuneSite):
+    @torch.no_grad()
+    def reply(self, request: Train, shard: Shard, trained: Tensors, loss: Tensor) -> HgpUpdate:
+        features = self.backbone.features(shard.data.images, self.network.body(trained))
+        embedded = self.network.embed(features)
+        members = (self.current_labels[:, None] == shard.data.labels).to(embedded)
+        counts = members.sum(1, keepdim=True)
+        means = members @ embedded / counts.clamp(min=1)
+        variances = members @ (embedded - members.T @ means).square() / (counts - 1).clamp(min=1)
+        own = SiteGaussians(
+            torch.tensor([float(shard.site)]), counts.T, means[None], variances[None]
+        )
+        return HgpUpdate(**vars(self.update(request.weights, shard, trained, loss)), own=own)
+
+
+METHOD = Method(HgpSettings, HgpServer, HgpSite, needs=Need.ADAPTER)

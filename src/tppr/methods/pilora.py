@@ -1,0 +1,186 @@
+"""PILoRA (Guo et al., "Prototype Guided Incremental LoRA for Federated Class-Incremental
+Learning", ECCV 2024).
+
+Each task trains a pair of low-rank factors, and the model uses (Σ Bₜ)(Σ Aₜ). A class is a learned
+prototype. The server trusts a site's prototype the more, the nearer it lies to all sites' mean
+features of that class, so it needs each site's own.
+
+Shapes: S sites, N classes of this task, D width.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from tppr.adapters.low_rank import A
+from tppr.encoders.encoder import BODY
+from tppr.encoders.kinds import Need
+from tppr.federation.averaging import Train, Update
+from tppr.federation.phases import Phase
+from tppr.federation.roles import Method
+from tppr.federation.task import Shard, Task
+from tppr.federation.training import Batch, TrainSettings
+from tppr.heads.prototypes import distances
+from tppr.heads.trained import HEAD
+from tppr.methods.finetune import (
+    FinetuneBriefing,
+    FinetuneServer,
+    FinetuneSite,
+    FinetuneState,
+    NetworkSettings,
+)
+from tppr.network import ModelSettings
+from tppr.records import BySite, Record, Tensors
+from tppr.seeding import torch_stream
+from tppr.settings import Section
+
+_TINY = 1e-12
+
+
+class PiloraOptions(Section):
+    pull_weight: float = Field(default=0.001, ge=0)
+    """Of a feature's distance to its class's prototype."""
+    overlap_weight: float = Field(default=0.5, ge=0)
+    """Of Σ |AₛAₜᵀ|, between this task's A and each earlier one."""
+    sparsity_weight: float = Field(default=0.01, ge=0)
+    """Of ‖Aₜ‖₁."""
+    temperature: float = Field(default=0.2, gt=0)
+    """Of the softmax over the sites' prototypes. A large one takes their plain mean."""
+
+
+class PiloraModel(ModelSettings):
+    adapter: Literal["low_rank"] = "low_rank"
+    blocks: int = Field(default=1, ge=0)
+    rank: int = Field(default=4, ge=1, le=1024)
+    head: Literal["prototypes"] = "prototypes"
+
+
+class PiloraTraining(TrainSettings):
+    prompt_lr: float = Field(default=0.003, ge=0)
+
+
+class PiloraSettings(NetworkSettings):
+    model: PiloraModel = PiloraModel()
+    train: PiloraTraining = PiloraTraining()
+    pilora: PiloraOptions = PiloraOptions()
+
+
+@dataclass(frozen=True)
+class PiloraState(FinetuneState):
+    earlier: Tensor
+    """The finished tasks' factors, stacked."""
+
+
+@dataclass(frozen=True)
+class PiloraBriefing(FinetuneBriefing):
+    earlier: Tensor
+
+
+@dataclass(frozen=True)
+class SitePrototypes(BySite):
+    prototypes: Tensor
+    """(S, N, D)"""
+    means: Tensor
+    """(S, N, D): of the features met in training. Zero for a class that the site did not meet."""
+
+
+@dataclass(frozen=True)
+class PiloraUpdate(Update):
+    """Its `weights` hold the factors alone."""
+
+    own: SitePrototypes
+
+
+def reweighted(own: SitePrototypes, temperature: float) -> Tensor:
+    """(N, D). Site i weighs softmax(1/dᵢ, scaled to [0, 1]), where dᵢ is the summed distance of its
+    prototype to the means."""
+    prototypes_NSD, means_NSD = own.prototypes.transpose(0, 1), own.means.transpose(0, 1)
+    met_N1S = means_NSD.any(-1)[:, None]
+    nearness_NS = 1 / (distances(prototypes_NSD, means_NSD) * met_N1S).sum(-1).clamp(min=_TINY)
+    low, high = nearness_NS.aminmax(dim=1, keepdim=True)
+    shares_NS = ((nearness_NS - low) / (high - low).clamp(min=_TINY) / temperature).softmax(1)
+    return (shares_NS[..., None] * prototypes_NSD).sum(1)
+
+
+def overlap(factors: Tensor, earlier: Tensor) -> Tensor:
+    return (earlier[:, :, :, A] @ factors[:, :, A].mT).abs().sum()
+
+
+class PiloraServer(FinetuneServer):
+    settings: PiloraSettings
+    state_type: type[Record] = PiloraState
+    briefing_type: type[Record] = PiloraBriefing
+
+    def initial_state(self) -> PiloraState:
+        plain = super().initial_state()
+        return PiloraState(**vars(plain), earlier=plain.weights[BODY][None][:0])
+
+    def open_task(self, state: PiloraState, task: Task) -> tuple[PiloraState, PiloraBriefing]:
+        fresh = self.network(state).adapter.new_weights(torch_stream(self.seed, "A", task.index))
+        state, _ = super().open_task(replace(state, weights=state.weights | fresh), task)
+        return state, PiloraBriefing(state.whitening, state.earlier)
+
+    def phases(self, task: Task) -> list[Phase]:
+        return [replace(super().phases(task)[0], reply=PiloraUpdate)]
+
+    def blank_reply(self, state: PiloraState, task: Task, round_index: int) -> PiloraUpdate:
+        rows = torch.zeros(1, len(task.current), self.backbone.width)
+        blank = Update.blank({BODY: state.weights[BODY]})
+        return PiloraUpdate(**vars(blank), own=SitePrototypes(torch.zeros(1), rows, rows))
+
+    def absorb(self, state: Any, task: Task, round_index: int, total: PiloraUpdate) -> Any:
+        head = state.weights[HEAD].clone()
+        head[list(task.current)] = reweighted(total.own, self.settings.pilora.temperature).to(head)
+        return replace(state, weights=total.applied_to({BODY: state.weights[BODY]}) | {HEAD: head})
+
+    def close_task(self, state: PiloraState, task: Task) -> PiloraState:
+        return replace(state, earlier=torch.cat([state.earlier, state.weights[BODY][None]]))
+
+    def finished(self, state: PiloraState) -> Tensors:
+        return state.weights | {BODY: state.earlier.sum(0)}
+
+
+class PiloraSite(FinetuneSite):
+    settings: PiloraSettings
+    briefing: PiloraBriefing
+
+    def respond(self, round_index: int, request: Any, shards: Sequence[Shard]) -> Iterator[Record]:
+        self._met: dict[int, tuple[Tensor, Tensor]] = {}
+        """By site, this round's class sums and class counts so far."""
+        return super().respond(round_index, request, shards)
+
+    def body(self, weights: Tensors) -> Tensor:
+        return weights[BODY] + self.briefing.earlier.sum(0)
+
+    def loss(self, weights: Tensors, features: Tensor, batch: Batch) -> Tensor:
+        options, current = self.settings.pilora, self.current_labels
+        embedded, head = self.network.embed(features), weights[HEAD]
+        self._note(embedded.detach(), batch)
+        rows = head.detach().index_copy(0, current, head[current])
+        pull = distances(embedded, rows).gather(1, batch.labels[:, None]).mean()
+        return (
+            F.cross_entropy(self.network.logits(embedded, rows) + batch.log_prior, batch.labels)
+            + options.pull_weight * pull
+            + options.overlap_weight * overlap(weights[BODY], self.briefing.earlier)
+            + options.sparsity_weight * weights[BODY][:, :, A].abs().sum()
+        )
+
+    def reply(self, request: Train, shard: Shard, trained: Tensors, loss: Tensor) -> PiloraUpdate:
+        sums, counts = self._met.pop(shard.site)
+        prototypes, means = trained[HEAD].detach()[self.current_labels], sums / counts.clamp(min=1)
+        own = SitePrototypes(torch.tensor([float(shard.site)]), prototypes[None], means[None])
+        update = self.update({BODY: request.weights[BODY]}, shard, trained, loss)
+        return PiloraUpdate(**vars(update), own=own)
+
+    def _note(self, embedded: Tensor, batch: Batch) -> None:
+        members = (self.current_labels[:, None] == batch.labels).to(embedded)
+        sums, counts = self._met.get(batch.shard.site, (0, 0))
+        self._met[batch.shard.site] = sums + members @ embedded, counts + members.sum(1, True)
+
+
+METHOD = Method(PiloraSettings, PiloraServer, PiloraSite, needs=Need.ADAPTER)

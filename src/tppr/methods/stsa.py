@@ -1,0 +1,137 @@
+"""STSA (Guan et al., "Federated Class-Incremental Learning via Spatial-Temporal Statistics
+Aggregation", 2025).
+
+An adapter trains on the first task alone. From then on sites only sum random ReLU features, and the
+head is the ridge regression on all of those sums.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from tppr.encoders.encoder import BODY, Encoder
+from tppr.encoders.kinds import Need
+from tppr.federation.averaging import Train
+from tppr.federation.phases import IfMissing, Phase
+from tppr.federation.roles import Answer, Method, one_by_one
+from tppr.federation.task import Shard, Task
+from tppr.federation.training import TrainSettings
+from tppr.heads.classifier import Classifier, random_features
+from tppr.heads.sums import Sums, unpack
+from tppr.methods.finetune import (
+    FinetuneBriefing,
+    FinetuneServer,
+    FinetuneSite,
+    FinetuneState,
+    NetworkSettings,
+)
+from tppr.methods.ingredients.summing import COUNT
+from tppr.network import ModelSettings
+from tppr.records import Record
+from tppr.seeding import torch_stream
+from tppr.settings import Section
+
+
+class StsaOptions(Section):
+    random_features: int = Field(default=1250, ge=1, le=16384)
+    """M of them cost a site 2·M² bytes a task."""
+    ridge: float = Field(default=1e6, gt=0)
+    """λ, for features as the encoder gives them and a projection with entries of variance 1."""
+
+
+class StsaModel(ModelSettings):
+    adapter: Literal["prompts", "low_rank", "pool"] = "low_rank"
+
+
+class StsaTraining(TrainSettings):
+    prompt_lr: float = Field(default=0.003, ge=0)
+
+
+class StsaSettings(NetworkSettings):
+    model: StsaModel = StsaModel()
+    train: StsaTraining = StsaTraining()
+    stsa: StsaOptions = StsaOptions()
+
+
+@dataclass(frozen=True)
+class StsaState(FinetuneState):
+    sums: Sums
+
+
+def random_projection(options: StsaOptions, backbone: Encoder, seed: int) -> Tensor:
+    """Each party draws the same matrix, so it never travels."""
+    stream = torch_stream(seed, "random features")
+    return torch.randn(backbone.width, options.random_features, generator=stream).to(
+        backbone.device
+    )
+
+
+def ridge_weights(sums: Sums, ridge: float) -> Tensor:
+    """Wᵀ = (Σ ffᵀ + λI)⁻¹ Σ fyᵀ, for one-hot labels y."""
+    moment = unpack(sums.second_moment)
+    return torch.linalg.solve(moment + ridge * torch.eye(len(moment)), sums.class_sums.T).T.float()
+
+
+class StsaServer(FinetuneServer):
+    settings: StsaSettings
+    state_type: type[Record] = StsaState
+
+    def initial_state(self) -> StsaState:
+        sums = Sums.empty(self.settings.stsa.random_features)
+        return StsaState(**vars(super().initial_state()), sums=sums)
+
+    def open_task(self, state: StsaState, task: Task) -> tuple[StsaState, FinetuneBriefing]:
+        """The trained head, and so its whitening, only serves the first task's training."""
+        if task.known:
+            return state, FinetuneBriefing(state.whitening[:0])
+        return super().open_task(state, task)
+
+    def phases(self, task: Task) -> list[Phase]:
+        count = Phase(
+            COUNT,
+            Sums,
+            IfMissing.BEGIN_AGAIN,
+            lambda state, *_: Train({BODY: state.weights[BODY]}),
+            lambda *_: Sums.empty(self.settings.stsa.random_features, len(task.current)),
+            self._counted,
+        )
+        return [count] if task.known else [*super().phases(task), count]
+
+    def _counted(self, state: StsaState, task: Task, index: int, total: Sums) -> StsaState:
+        return replace(state, sums=state.sums + total.spread(task.current, task.classes))
+
+    def classifier(self, state: StsaState) -> Classifier:
+        options, body = self.settings.stsa, state.weights[BODY]
+        projection = random_projection(options, self.backbone, self.seed)
+        weight = ridge_weights(state.sums, options.ridge)
+        bias, unit = torch.zeros(len(weight)), torch.tensor(False)
+        return Classifier(body, torch.zeros(0), projection, weight, bias, unit).to(body.device)
+
+    def cost(self, task: Task, images: int) -> float:
+        return images + (0 if task.known else super().cost(task, images))
+
+
+class StsaSite(FinetuneSite):
+    settings: StsaSettings
+
+    def answers(self) -> dict[str, Answer]:
+        return super().answers() | {COUNT: one_by_one(self._count)}
+
+    def _count(self, index: int, request: Train, shard: Shard) -> Sums:
+        features = self.backbone.features(shard.data.images, request.weights[BODY])
+        places = torch.searchsorted(self.current_labels, shard.data.labels)
+        sums = Sums.of(random_features(features, self._projection), places, len(self.task.current))
+        return replace(sums, second_moment=sums.second_moment.float())
+
+    @cached_property
+    def _projection(self) -> Tensor:
+        return random_projection(self.settings.stsa, self.backbone, self.seed)
+
+
+METHOD = Method(
+    StsaSettings, StsaServer, StsaSite, needs=Need.ADAPTER, fixed=("stsa.random_features",)
+)

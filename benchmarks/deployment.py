@@ -88,7 +88,9 @@ def tppr_steps(root: Path, rounds: int, backbone: str) -> dict[str, float]:
 
 
 def bare_rounds(root: Path, rounds: int) -> list[float]:
-    folder, access = make_federation(root), Access(port=free_port(), secret="unused")
+    folder = make_federation(root)
+    access = Access(port=free_port(), secret="unused", authority=folder.invitation.authority)
+    (folder.run / "link-ca.crt").write_text(access.authority)
     app, result = root / "app", root / "result.json"
     app.mkdir()
     (app / "bare_round.py").write_text(Path(__file__).with_name("bare_round.py").read_text())
@@ -106,7 +108,7 @@ def bare_rounds(root: Path, rounds: int) -> list[float]:
     superlink += ["--ssl-keyfile", "../server.key", "--enable-supernode-auth"]
     with ExitStack() as stack:
         children = [stack.enter_context(running(superlink, folder.run))]
-        control = Control(folder, access)
+        control = Control(access)
         wait_until(control.answers, *children)
         control.enforce(folder.roster())
         nginx = [find_program("nginx", ""), "-p", "./", "-c", "nginx.conf", "-e", "stderr"]

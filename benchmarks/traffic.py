@@ -18,8 +18,10 @@ from PIL import Image
 from tppr.cli.options import given_settings
 from tppr.deployment.operator.coordinator import Coordinator, Rules
 from tppr.deployment.operator.folder import FederationFolder
+from tppr.deployment.operator.signing import Signer
 from tppr.deployment.site.folder import SiteFolder
-from tppr.deployment.site.worker import SiteOptions, SiteWorker
+from tppr.deployment.site.material import SiteOptions
+from tppr.deployment.site.worker import SiteWorker
 from tppr.inference.across_hosts import score_at_site
 from tppr.lessons.across_hosts import learn
 
@@ -64,7 +66,8 @@ def second_task(root: Path, settings: dict, masked: bool) -> Coordinator:
                 own = root / f"{name}-images" / f"class {task * CLASSES + label}"
                 own.mkdir(parents=True, exist_ok=True)
                 Image.effect_noise((32, 32), 60).save(own / f"{index}.png")
-        coordinator = Coordinator(DirectLink(workers), roster, Rules(3600, len(SITES), masked))
+        rules = Rules(3600, len(SITES), masked)
+        coordinator = Coordinator(DirectLink(workers), roster, rules, Signer(folder))
         learn(folder.model, coordinator, settings)
     return coordinator
 

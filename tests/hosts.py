@@ -11,9 +11,12 @@ from sklearn.datasets import load_digits
 import tppr
 from tppr.deployment.operator.coordinator import Coordinator, Rules
 from tppr.deployment.operator.folder import FederationFolder
+from tppr.deployment.operator.signing import Signer
 from tppr.deployment.protocol.link import NoReply
+from tppr.deployment.protocol.messages import Reply, unpack
 from tppr.deployment.site.folder import SiteFolder
-from tppr.deployment.site.worker import SiteOptions, SiteWorker
+from tppr.deployment.site.material import SiteOptions
+from tppr.deployment.site.worker import SiteWorker
 from tppr.encoders.vit import PromptedViT
 from tppr.inference.across_hosts import evaluate, score_at_site
 from tppr.lessons.across_hosts import learn
@@ -40,6 +43,11 @@ def write_digits(folder, counts, first):
 def add_month(root, month):
     for place, site in enumerate(SITES):
         write_digits(root / f"{site}-images", MONTHS[month][site], 15 * (3 * month + place))
+
+
+def let_all_hold_out(root):
+    """A masked sum over held-out images needs three sites that have some."""
+    write_digits(root / "c-images", {3: 3}, 110)
 
 
 def write_held_out(root):
@@ -94,23 +102,36 @@ class Hosts:
         options = SiteOptions(str(self.root / f"{site}-images"), device="cpu", **options)
         self.workers[site] = SiteWorker(SiteFolder(self.root / site), options, score_at_site)
 
-    def learn(self, timeout=600, **rules):
-        coordinator = Coordinator(self, self.roster, Rules(timeout, **rules))
-        learn(self.model, coordinator, self.settings)
-        return coordinator
+    def write_rules(self, site, text):
+        (self.root / site / "rules.toml").write_text(text)
+
+    def coordinator(self, timeout=600, **rules):
+        return Coordinator(self, self.roster, Rules(timeout, **rules), Signer(self.folder))
+
+    def learn(self, epsilon=None, class_names=None, **rules):
+        learn(self.model, self.coordinator(**rules), self.settings, epsilon, None, class_names)
 
     def evaluate(self, **rules):
-        return evaluate(self.model, Coordinator(self, self.roster, Rules(600, **rules)))
+        return evaluate(self.model, self.coordinator(**rules))
+
+    def signed(self, site, order):
+        return Signer(self.folder).sign(order, self.roster.admitted[site].mask_key)
+
+    def tell(self, site, order):
+        """One order outside any lesson: the reply's header and tensors."""
+        header, tensors = unpack(self.workers[site].handle(self.signed(site, order)))
+        return Reply.model_validate_json(header), tensors
 
     def online(self):
         return self.workers.keys() - self.offline
 
     def send(self, site, payload, limit, seconds):
-        reply = self.meddle(site, payload, self.workers[site].handle(payload))
+        order = payload.partition(b"\n")[2]
+        reply = self.meddle(site, order, self.workers[site].handle(payload))
         if reply is not None:
             self._arrived.append((site, reply))
         if not isinstance(reply, NoReply | None):
-            self.heard.append((site, payload, reply))
+            self.heard.append((site, order, reply))
 
     def receive(self):
         while self._arrived:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -42,15 +43,15 @@ def family_of(pid):
 
 
 class Command:
-    def __init__(self, root, number, arguments):
+    def __init__(self, root, number, arguments, environment=None, program=("-m", "tppr")):
         self._out, self._err = (root / f"{number}-{arguments[1]}.{end}" for end in ("out", "err"))
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "tppr", *map(str, arguments)],
+                [sys.executable, *program, *map(str, arguments)],
                 cwd=root,
                 stdout=out,
                 stderr=err,
-                env=os.environ | {"OMP_NUM_THREADS": "1"},
+                env=os.environ | {"OMP_NUM_THREADS": "1"} | (environment or {}),
             )
 
     @property
@@ -95,8 +96,8 @@ class Loopback:
         for command in reversed(self.commands):
             command.end()
 
-    def spawn(self, *arguments):
-        self.commands.append(Command(self.root, len(self.commands), arguments))
+    def spawn(self, *arguments, **how):
+        self.commands.append(Command(self.root, len(self.commands), arguments, **how))
         return self.commands[-1]
 
     def start(self):
@@ -108,9 +109,13 @@ class Loopback:
             hosting.admit(self.folder, site.path / "request.json")
         return site
 
-    def join(self, name, *flags):
-        self.sites[name] = self.spawn("site", "join", name, f"{name}-images", *flags)
+    def join(self, name, *flags, **how):
+        self.sites[name] = self.spawn("site", "join", name, f"{name}-images", *flags, **how)
         return self.sites[name]
+
+    def clear_models(self):
+        for folder in [*self.root.glob("*/model"), *self.root.glob("twin")]:
+            shutil.rmtree(folder)
 
     def learn(self, settings, *flags):
         assignments = [f"--set={key}={value}" for key, value in settings.items()]

@@ -1,7 +1,6 @@
 """nginx, Flower's SuperLink and three sites as real processes: `make test-deploy`."""
 
 import http.client
-import json
 import shutil
 import signal
 import socket
@@ -16,12 +15,14 @@ from hosts import (
     add_month,
     assert_same_model,
     learn_in_one_process,
+    let_all_hold_out,
     write_digits,
     write_held_out,
 )
 from loopback import Loopback, family_of, wait_until
 
 import tppr
+from tppr.deployment import LOGIN_HEADER
 from tppr.deployment.flower import hosting
 from tppr.deployment.flower.superlink import coordinating
 from tppr.deployment.operator.coordinator import Rules
@@ -54,7 +55,8 @@ def join(hosts, site):
 def hosts(running):
     """Three sites online with their first images, and no model anywhere."""
     root = running.root
-    for folder in [*root.glob("*/model"), *root.glob("twin"), *root.glob("[abc]-images")]:
+    running.clear_models()
+    for folder in root.glob("[abc]-images"):
         shutil.rmtree(folder)
     add_month(root, 0)
     wait_until(lambda: all(running.statuses()[site] == "online" for site in SITES))
@@ -90,6 +92,7 @@ def test_two_tasks_give_every_site_the_model_of_one_process(hosts, learn_setting
 
 def test_masked_sums_give_the_same_model_and_accuracy(hosts, learn_settings):
     settings = learn_settings | {"method": "moments", "rounds": 1}
+    let_all_hold_out(hosts.root)
     hosts.learn(settings, "--masked").finish()
     assert_as_in_one_process(hosts, settings, 5e-3)  # fixed point rounds too
     result = hosts.evaluate("--masked")
@@ -194,15 +197,16 @@ def test_a_site_refuses_a_wrong_certificate(hosts):
 
 def test_the_proxy_passes_the_fleet_routes_alone(hosts):
     trust = ssl.create_default_context(cadata=hosts.folder.invitation.authority)
-    link_port = json.loads((hosts.folder.run / "access.json").read_text())["port"]
 
-    def status(path, method="POST", port=hosts.folder.invitation.port):
+    def status(path, method="POST"):
+        port = hosts.folder.invitation.port
         connection = http.client.HTTPSConnection("127.0.0.1", port, context=trust, timeout=120)
-        connection.request(method, path, b"", {"content-type": "application/protobuf"})
+        secret = (hosts.folder.run / "secret").read_text()  # the SuperLink itself would accept it
+        headers = {"content-type": "application/protobuf", LOGIN_HEADER: secret}
+        connection.request(method, path, b"", headers)
         with connection.getresponse() as response:
             return response.status
 
-    assert status("/v1/control/list-runs", port=link_port) == 200
     for path in [
         "/v1/control/list-runs",
         "/v1/control/start-run",
@@ -220,7 +224,7 @@ def test_the_proxy_passes_the_fleet_routes_alone(hosts):
 def test_processes_keep_to_loopback_and_stop_cleanly(hosts):
     commands = [*(hosts.sites[site] for site in SITES), hosts.server]
     children = [Path(f"/proc/{pid}") for own in commands for pid in family_of(own.process.pid)[1:]]
-    flower = [own for own in children if b"flower-super" in (own / "cmdline").read_bytes()]
+    flower = [own for own in children if b"--isolation" in (own / "cmdline").read_bytes()]
     assert len(flower) == 4
     for process in flower:
         assert b"FLWR_TELEMETRY_ENABLED=0" in (process / "environ").read_bytes()

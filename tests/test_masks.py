@@ -12,11 +12,11 @@ PUBLIC = [key.public_key().public_bytes_raw().hex() for key in KEYS]
 LIMIT = (2**31 - 1) // 3
 
 
-def masked_total(parts, count=3):
+def masked_total(parts, count=3, questions=(b"",) * 3):
     total = MaskedTotal(parts[0])
-    masking = Masking.fresh(PUBLIC, total.length)
-    for part, key in list(zip(parts, KEYS, strict=True))[:count]:
-        total.add(mask(part, masking, key))
+    masking = Masking.fresh(PUBLIC)
+    for part, key, question in list(zip(parts, KEYS, questions, strict=True))[:count]:
+        total.add(mask(part, masking, key, question))
     return total.result()
 
 
@@ -30,10 +30,11 @@ def test_masks_cancel_in_the_total_of_all_sites_only():
     assert (masked_total(parts)["z"] - exact).abs().max() < 1e-9
     assert masked_total(parts)["a"] == 0
     assert masked_total(parts, count=2)["z"].abs().median() > 1e8
+    assert masked_total(parts, questions=[b"one", b"one", b"other"])["z"].abs().median() > 1e8
 
 
 def test_masked_zeros_are_even_noise_and_new_in_every_attempt():
-    one, other = (mask({}, Masking.fresh(PUBLIC, 4096), KEYS[0]) for _ in range(2))
+    one, other = (mask({"x": torch.zeros(4096)}, Masking.fresh(PUBLIC), KEYS[0]) for _ in range(2))
     ones = torch.stack([((one >> bit) & 1).double().mean() for bit in range(64)])
     assert (ones - 0.5).abs().max() < 0.06
     assert not (one == other).any()
@@ -49,6 +50,6 @@ def test_the_largest_values_sum_exactly_and_larger_ones_are_an_error(sign):
 
 def test_a_site_masks_only_for_three_or_more_that_include_it():
     with pytest.raises(ValidationError):
-        Masking.fresh([*PUBLIC[:2], PUBLIC[0]], 1)
+        Masking.fresh([*PUBLIC[:2], PUBLIC[0]])
     with pytest.raises(TpprError, match="not among"):
-        mask({}, Masking.fresh(PUBLIC, 1), X25519PrivateKey.generate())
+        mask({}, Masking.fresh(PUBLIC), X25519PrivateKey.generate())

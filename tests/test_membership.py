@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from authority import Authority
 from helpers import files_of
 
 from tppr.deployment.flower import hosting, processes
@@ -28,7 +29,7 @@ def statuses(command):
 
 def test_private_keys_are_their_owners_alone_and_in_no_file_that_travels(command, tmp_path):
     keys = list(tmp_path.rglob("*.key"))
-    assert len(keys) == 5
+    assert len(keys) == 6
     assert {stat.S_IMODE(key.stat().st_mode) for key in keys} == {0o600}
     assert {stat.S_IMODE(key.parent.stat().st_mode) for key in keys} == {0o700}
     assert not any("PRIVATE" in file.read_text() for file in tmp_path.rglob("*.json"))
@@ -108,3 +109,27 @@ def test_a_missing_nginx_or_extra_is_named(command, monkeypatch):
     outcome = subprocess.run(arguments, capture_output=True, text=True)
     assert (outcome.returncode, outcome.stderr.count("\n")) == (1, 1)
     assert "pip install '.[flower]'" in outcome.stderr
+
+
+def test_a_certificate_is_taken_only_if_a_site_would_accept_it(command, tmp_path):
+    own = Authority(tmp_path / "authority")
+    good, root = own.issue("good"), ["--authority", own.root]
+    before = files_of(tmp_path / "fed")
+    for flags, message in [
+        (good, "unable to get local issuer"),
+        ([*own.issue("elsewhere", "other.example"), *root], "Hostname mismatch"),
+        ([*own.issue("old", days=-1), *root], "has expired"),
+        ([*good[:3], own.folder / "old.key", *root], "is not the key of"),
+        ([*good[:3], own.root, *root], "not a private key"),
+        (good[:2], "together"),
+    ]:
+        outcome = command("federation", "renew", "fed", *flags)
+        assert (outcome.code, message in outcome.err) == (1, True), outcome.err
+    assert files_of(tmp_path / "fed") == before
+
+    renewed = command("federation", "renew", "fed", *good, *root).out
+    assert (
+        command("site", "trust", "a", "fed/invitation.json").out.split()[-1] == renewed.split()[-1]
+    )
+    assert "need to do nothing" in command("federation", "renew", "fed", *own.issue("next")).out
+    assert (tmp_path / "fed/server.crt").read_text() == (own.folder / "next.crt").read_text()

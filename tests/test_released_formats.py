@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 from helpers import write_classes
-from hosts import Hosts, add_month
+from hosts import SITES, Hosts, add_month
 from pinned import narrow_resnet
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import tppr
+from tppr.deployment.operator.folder import FederationFolder
 from tppr.settings_files import flatten
 from tppr.storage.model_folder import read_card, read_part
 
@@ -113,11 +114,18 @@ def test_an_interrupted_lesson_still_resumes(caplog):
     assert "Resuming the interrupted lesson." in caplog.messages
 
 
-def test_a_federation_and_its_sites_go_on_with_what_each_kept():
+def test_a_federation_and_its_sites_go_on_with_what_each_kept(tppr_command):
     """The sites still hold the first month's images, and ewc's Fisher information of them."""
     root = Path("hosts").resolve()
     add_month(root, 0)
     add_month(root, 1)
+    with pytest.raises(tppr.TpprError, match="tppr site trust"):
+        Hosts(root, {})
+    FederationFolder(root / "federation").order_key()  # as its start does
+    for site in SITES:
+        assert not tppr_command(
+            "site", "trust", root / site, "hosts/federation/invitation.json"
+        ).code
     hosts = Hosts(root, {"device": "cpu"})
     hosts.learn()
     card = read_card(hosts.model)

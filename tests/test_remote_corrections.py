@@ -74,8 +74,8 @@ def test_a_site_that_has_not_asked_to_withdraw_keeps_its_sums(hosts):
     hosts.learn(masked=True)
     order = Withdraw(rows={read_card(hosts.model).tasks[0].job: [0, 1, 2, 3]}, row_count=4)
     for site in SITES:
-        header, tensors = unpack(hosts.workers[site].handle(pack(order)))
-        assert (Reply.model_validate_json(header).problem, tensors) == ("withdrawal", {})
+        reply, tensors = hosts.tell(site, pack(order))
+        assert (reply.problem, tensors) == ("withdrawal", {})
 
 
 def test_a_site_cannot_withdraw_more_than_the_model_holds(tppr_command, hosts):

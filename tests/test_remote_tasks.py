@@ -12,13 +12,13 @@ from hosts import (
     add_month,
     assert_same_model,
     learn_in_one_process,
+    let_all_hold_out,
     write_digits,
     write_held_out,
 )
 
 import tppr
 from tppr.deployment.operator import coordinator
-from tppr.deployment.protocol import messages
 from tppr.deployment.protocol.link import NoReply
 from tppr.deployment.protocol.messages import Reply, pack, record_type, unpack
 from tppr.deployment.site.store import SiteStore
@@ -82,6 +82,7 @@ def test_every_method_gives_the_model_of_one_process_though_sites_restart(make_h
 @pytest.mark.parametrize("method", ["totals", "frozen", "moments", "tppr", "ewc"])
 def test_masks_hide_every_reply_and_leave_the_model_alike(make_hosts, method):
     hosts = make_hosts(method)
+    let_all_hold_out(hosts.root)
     for month in range(2):
         add_month(hosts.root, month)
         hosts.learn(masked=True)
@@ -94,6 +95,7 @@ def test_masks_hide_every_reply_and_leave_the_model_alike(make_hosts, method):
 
 def test_a_drop_out_aborts_a_masked_sum_and_the_next_attempt_has_new_masks(make_hosts):
     hosts, drops = make_hosts(), ["c"]
+    let_all_hold_out(hosts.root)
 
     def drop(site, order, reply):
         return NoReply.LOST if in_round(order, 0) and site in drops and drops.pop() else reply
@@ -149,7 +151,7 @@ def changed(name, change):
         (changed("counts", lambda own: -own), "not possible"),
         (changed("extra", lambda _: torch.ones(10**5)), "larger than"),
         (lambda reply: NoReply.TOO_LARGE, "larger than"),
-        (lambda reply: pack(Reply(version="9.9"), unpack(reply)[1]), "runs tppr 9.9"),
+        (lambda reply: pack(Reply(version="9.9", oldest_protocol=9)), "runs tppr 9.9"),
         (lambda reply: reply[:-9], "malformed"),
         (lambda reply: b"", "malformed"),
         (lambda reply: pack(Reply(problem="\x1b[2J")), "its own log says why"),
@@ -163,12 +165,6 @@ def test_a_bad_reply_is_refused_by_name_and_the_rest_go_on(make_hosts, caplog, s
     hosts.learn()
     assert any("'c' was refused" in line and why in line for line in caplog.messages)
     assert_same_model(hosts.model, twin(hosts, "ab"))
-
-
-def test_a_site_refuses_a_server_of_another_version(make_hosts, caplog):
-    reply = make_hosts().workers["a"].handle(b'{"version": "9.9", "kind": "unheard of"}\n')
-    assert header(reply) == Reply(problem="failed").model_dump()
-    assert f"tppr 9.9, and this site {messages.VERSION}" in caplog.text
 
 
 def test_a_record_type_is_never_imported_by_name():

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tppr.data.preparing import prepare
     from tppr.experiments.comparing import compare
     from tppr.experiments.running import run
+    from tppr.inference.auditing import Audit, audit
     from tppr.inference.evaluation import Evaluation, evaluate
     from tppr.inference.inspection import ModelInfo, info
     from tppr.inference.loaded import Model, load
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from tppr.storage.results import Results
 
 __all__ = [
+    "Audit",
     "Comparison",
     "Evaluation",
     "Model",
@@ -38,6 +40,7 @@ __all__ = [
     "SourceCheck",
     "Status",
     "TpprError",
+    "audit",
     "check",
     "compare",
     "drop",
@@ -68,6 +71,7 @@ _HOMES = {
     "storage.results": ["Results"],
     "experiments.comparing": ["compare"],
     "experiments.running": ["run"],
+    "inference.auditing": ["Audit", "audit"],
     "inference.evaluation": ["Evaluation", "evaluate"],
     "inference.prediction": ["Prediction", "predict"],
     "inference.inspection": ["ModelInfo", "info"],

@@ -21,7 +21,7 @@ from tppr.federation.task import Shard, Task
 from tppr.federation.transport import InProcessTransport, Traffic, Watcher
 from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
-from tppr.methods import check_fit, find_method
+from tppr.methods import check_fit, find_method, method_under_budget
 from tppr.records import Record, Tensors
 from tppr.storage.checkpoint import Checkpoint, Position
 from tppr.storage.feature_cache import FeatureCache
@@ -48,12 +48,13 @@ class Federation:
         backbone: Encoder | None = None,
         serves: bool = True,
         pinned: str | None = None,
+        private: bool = False,
     ) -> None:
         setup = config.general
         self.config = config
-        self.method = find_method(setup.method)
+        self.method = (method_under_budget if private else find_method)(setup.method)
         self.backbone = backbone or fitting_encoder(setup, pick_device(setup.device), pinned)
-        common = Common(self.backbone, setup.seed)
+        self.common = common = Common(self.backbone, setup.seed)
         if serves:  # a site on its own host lacks what only the server needs, such as text encoders
             self.server = self.method.server(config.method, common)
         self.make_site = partial(self.method.site, config.method, common)

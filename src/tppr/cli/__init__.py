@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tppr.cli import corrections, deployment, experiments, models, sources
+from tppr.cli import corrections, experiments, federation, models, site, sources
 from tppr.errors import TpprError, first_line
 from tppr.text import printable
 
@@ -24,6 +24,7 @@ for command in (
     models.predict,
     models.evaluate,
     models.review,
+    models.audit,
     models.info,
     models.export,
     models.serve,
@@ -36,8 +37,8 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(corrections.classes, name="classes")
-app.add_typer(deployment.federation, name="federation")
-app.add_typer(deployment.site, name="site")
+app.add_typer(federation.federation, name="federation")
+app.add_typer(site.site, name="site")
 
 
 def _print_version(wanted: bool) -> None:

@@ -48,6 +48,15 @@ def learn(
         str | None, flag("SOURCE", "Held-out images. A lesson that harms them is refused.")
     ] = None,
     max_drop: Annotated[float | None, flag("POINTS", "The loss that --check allows: 5.")] = None,
+    epsilon: options.Epsilon = None,
+    delta: options.Delta = None,
+    class_names: options.ClassNames = None,
+    groups: Annotated[
+        Path | None, flag("FILE", "Under a budget: a table of each image's patient or part.")
+    ] = None,
+    most_per_group: Annotated[
+        int | None, flag("N", "The images that one group may give. The noise grows with it.")
+    ] = None,
     style: Style = "table",
 ) -> None:
     """Create a model from the sites' images, or teach it more.
@@ -77,6 +86,11 @@ def learn(
             relabel=relabel,
             check=check,
             max_drop=max_drop,
+            epsilon=epsilon,
+            delta=delta,
+            class_names=class_names,
+            groups=groups,
+            most_per_group=most_per_group,
             progress=progress,
         )
     print_model(learned, style)
@@ -170,6 +184,35 @@ def review(
             progress=progress,
         )
     print_wide(f"Wrote {out}")
+
+
+def audit(
+    model: Model,
+    taught: Annotated[str, flag("SOURCE", "Labelled images that the model was taught.")],
+    untaught: Annotated[str, flag("SOURCE", "Images of the same kind that it was not.")],
+    style: Style = "table",
+    backbone: Weights = None,
+    device: options.Device = None,
+    read: options.Read = None,
+) -> None:
+    """Measure how well the model folder tells taught images from untaught ones."""
+    from tppr.cli.display import plain_console, showing_progress
+    from tppr.cli.tables import audit_summary
+
+    with showing_progress() as progress:
+        result = tppr.audit(
+            model,
+            taught,
+            untaught,
+            read=options.given_read(read),
+            backbone=backbone,
+            device=device or "auto",
+            progress=progress,
+        )
+    if style == "json":
+        typer.echo(json.dumps(asdict(result), indent=2))
+    else:
+        plain_console().print(audit_summary(result))
 
 
 def serve(

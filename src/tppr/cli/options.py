@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,6 +21,11 @@ Seed = Annotated[int | None, flag("N", "Seed of all random choices.")]
 Device = Annotated[str | None, flag("NAME", "auto, cpu, cuda or mps.")]
 Window = Annotated[
     str | None, flag("BLACK:WHITE", "The range of pictures of more than 8 bits, such as 0:4095.")
+]
+Epsilon = Annotated[float | None, flag("X", "A privacy budget for the model's whole life.")]
+Delta = Annotated[float | None, flag("X", "The budget's δ: 1e-5.")]
+ClassNames = Annotated[
+    Path | None, flag("FILE", "Under a budget: this lesson's classes, one name a line.")
 ]
 Read = Annotated[
     list[str] | None,

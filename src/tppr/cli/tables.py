@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+import tppr
 from tppr.flops import in_words
 from tppr.inference.evaluation import Evaluation
 from tppr.inference.figures import ClassScore
@@ -70,6 +71,11 @@ def model_summary(info: ModelInfo) -> Group:
         f"Scores: {'calibrated' if info.calibrated else 'not calibrated'}   "
         f"Previous version: {'kept' if info.can_restore else 'none'}"
     )
+    if budget := info.privacy:
+        facts += (
+            f"\nPrivacy budget: ε = {budget.epsilon:g}, δ = {budget.delta:g} for each image, over "
+            "the model's life. The counts have noise."
+        )
     tables = [_table(["Class", "Images", "Lesson", "Learned"], rows)]
     if info.corrections:
         made = (
@@ -77,6 +83,21 @@ def model_summary(info: ModelInfo) -> Group:
         )
         tables.append(_table(["Correction", "Made"], made))
     return Group(Text(facts), *tables)
+
+
+def audit_summary(result: "tppr.Audit") -> Group:
+    headline = (
+        f"Membership AUC: {result.membership_auc:.3f}, by the test '{result.strongest_test}'\n"
+        f"Taught images found while 1 % of the others are accused: "
+        f"{100 * result.true_positives_at_1_percent:.1f} %\n"
+        f"On {result.taught_images} taught and {result.untaught_images} untaught images, chance "
+        f"alone gives an AUC of 0.5 to {result.chance_auc:.3f}."
+    )
+    rows = (
+        (name, f"{own.auc:.3f}", f"{100 * own.true_positives_at_1_percent:.1f}")
+        for name, own in result.tests.items()
+    )
+    return Group(Text(headline), _table(["Test", "AUC", "Found (%)"], rows))
 
 
 def class_counts(counts: dict[str, int]) -> Table:

@@ -11,7 +11,12 @@ if not find_spec("flwr"):
         "In tppr's folder, run: pip install '.[flower]'"
     )
 
+LOGIN_HEADER = "x-tppr-secret"
+# Flower sends two pieces at a time, and gives each 30 s. Its own 5 MiB need 3 Mbit/s for that.
+PIECE_BYTES = 2**19
+
 FLOWER_SWITCHES = {
+    "FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE": str(PIECE_BYTES),
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_TRACING_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",

@@ -121,11 +121,16 @@ def _without(stream: ImageStream, digests: Tensor) -> ImageStream:
 
 
 def splits(
-    site: int, stream: ImageStream, setup: Reading, method: Method, folder: Path
+    site: int,
+    stream: ImageStream,
+    setup: Reading,
+    method: Method,
+    folder: Path,
+    holds_out: bool = True,
 ) -> dict[Split, Shard]:
     """Unless the method streams them, the pixels are decoded once into a file in `folder`."""
     order, kept = torch.arange(len(stream)), len(stream)
-    if not method.calibrates_itself:
+    if holds_out and not method.calibrates_itself:
         order, kept = hold_out(stream.labels, setup.min_count, setup.seed, site)
     data: Images = stream[order] if method.streams else mapped(stream[order], folder)
     parts: dict[Split, Images] = {"all": data, "train": data[:kept], "held_out": data[kept:]}

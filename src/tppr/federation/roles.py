@@ -146,6 +146,13 @@ class Method:
     """Whether sites only pass over their images in order. If not, `learn` maps them from a file."""
     calibrates_itself: bool = False
     """Whether its logits are calibrated as they are. If not, `learn` holds images out for that."""
+    correctable: bool = False
+    """Whether its state is a `TotalsState`, from which images and sites can be taken out again."""
+    exposes_sites: bool = False
+    """Whether a site's own numbers can be read from a total, so that masks do not hide them."""
+    under_budget: "Method | None" = None
+    """Its form under a privacy budget, if it has one. That has a single round, in which a site
+    gives `Sums` of features of at most unit length, and the server gets `NoisySums`."""
 
     @property
     def need(self) -> Need:

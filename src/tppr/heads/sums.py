@@ -4,19 +4,19 @@ Shapes: B images, D width, N classes.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tppr.records import Record
+from tppr.records import Record, Tensors
 
 # A guess, worth one image, at a class's total variance in unit features. It keeps the head
 # finite when no class has two distinct images.
 PRIOR_VARIANCE = 0.3
+_OF_ALL_CLASSES = ("second_moment", "moment_variance")
 
 
 @dataclass(frozen=True)
@@ -45,25 +45,31 @@ class Sums(Record):
     def fault(self, images: int) -> str | None:
         return counts_fault(self.counts, images)
 
-    def __add__(self, later: "Sums") -> "Sums":
+    @property
+    def by_class(self) -> Tensors:
+        """The fields that have a row for each class."""
+        return {name: own for name, own in vars(self).items() if name not in _OF_ALL_CLASSES}
+
+    def each_by_class(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, **{name: change(own) for name, own in self.by_class.items()})
+
+    def __add__(self, later: Self) -> Self:
         """`later` may know more classes."""
-        more = len(later.counts) - len(self.counts)
-        return Sums(
-            F.pad(self.counts, (0, more)) + later.counts,
-            F.pad(self.class_sums, (0, 0, 0, more)) + later.class_sums,
-            self.second_moment + later.second_moment,
-        )
+        padded = self.spread(range(len(self.counts)), len(later.counts))
+        return type(self)(**{name: own + vars(later)[name] for name, own in vars(padded).items()})
 
-    def __sub__(self, part: "Sums") -> "Sums":
-        return self + Sums(-part.counts, -part.class_sums, -part.second_moment)
+    def __sub__(self, part: Self) -> Self:
+        return self + type(self)(**{name: -own for name, own in vars(part).items()})
 
-    def spread(self, rows: Sequence[int] | Tensor, classes: int) -> "Sums":
+    def rows(self, which: list[int] | slice) -> Self:
+        return self.each_by_class(lambda own: own[which])
+
+    def spread(self, rows: Sequence[int] | Tensor, classes: int) -> Self:
         """Add each row to the one that `rows` names, among so many."""
-        counts, class_sums = (
-            own.new_zeros(classes, *own.shape[1:]).index_add_(0, torch.as_tensor(rows).long(), own)
-            for own in (self.counts, self.class_sums)
+        places = torch.as_tensor(rows).long()
+        return self.each_by_class(
+            lambda own: own.new_zeros(classes, *own.shape[1:]).index_add_(0, places, own)
         )
-        return Sums(counts, class_sums, self.second_moment)
 
     @property
     def images(self) -> float:
@@ -84,6 +90,28 @@ class Sums(Record):
     def within_scatter(self) -> Tensor:
         """(D, D) about each image's class mean."""
         return unpack(self.second_moment) - self.class_sums.T @ self.class_means
+
+
+@dataclass(frozen=True)
+class NoisySums(Sums):
+    """As a privacy budget releases them: with Gaussian noise in every number."""
+
+    count_variances: Tensor
+    """(N,) Of the noise. Like the sums, they add over sites, tasks and merged classes."""
+    sum_variances: Tensor
+    """(N,) In each entry of a class's sum."""
+    moment_variance: Tensor
+    """On the second moment's diagonal. Off it, half that."""
+
+    @classmethod
+    def empty(cls, width: int, classes: int = 0) -> Self:
+        variances = (torch.zeros(shape).double() for shape in (classes, classes, ()))
+        return cls(*vars(Sums.empty(width, classes)).values(), *variances)
+
+    def fault(self, images: int) -> str | None:
+        variances = self.count_variances, self.sum_variances, self.moment_variance
+        is_possible = all((own >= 0).all() for own in variances)
+        return None if is_possible else "it states a negative variance"
 
 
 def counts_fault(counts: Tensor, images: int) -> str | None:

@@ -39,7 +39,15 @@ def evaluate(model: Path, coordinator: Coordinator) -> SitesEvaluation:
     """Each site tries the model on its held-out images, and returns two counts for each class."""
     if (card := find_card(model)) is None:
         raise TpprError("This federation has no model yet. See: tppr federation learn")
-    coordinator.leave_out("Sending the model", deliver(model, coordinator, coordinator.spare))
+    if card.privacy:
+        raise TpprError(
+            "The privacy budget does not pay for the sites' scores, so they stay there. "
+            "Each site can see its own with: tppr evaluate SITE/model SOURCE"
+        )
+    scorers = set[str]() if coordinator.rules.masked else None
+    absences = deliver(model, coordinator, coordinator.spare, scorers)
+    coordinator.leave_out("Sending the model", absences)
+    present = [site for site in coordinator.sites if site not in coordinator.left_out]
     per_site, names = {}, card.class_names
 
     def check(site: str | None, counts: Any) -> str | None:
@@ -50,7 +58,7 @@ def evaluate(model: Path, coordinator: Coordinator) -> SitesEvaluation:
 
     counts, absences = coordinator.add_up(
         "Evaluating",
-        [site for site in coordinator.sites if site not in coordinator.left_out],
+        [site for site in present if scorers is None or site in scorers],
         lambda _, masking: pack(Score(masking=masking)),
         ScoreCounts.zeros(len(names)),
         check,

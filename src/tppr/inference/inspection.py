@@ -20,13 +20,21 @@ class ClassInfo:
     learned_at: datetime | None
     """None if that was part of a simulation."""
     images: int
-    """Over all sites and all lessons."""
+    """Over all sites and all lessons. Under a privacy budget it has noise."""
 
 
 @dataclass(frozen=True)
 class Correction:
     what: str
     made_at: datetime
+
+
+@dataclass(frozen=True)
+class Privacy:
+    """The (ε, δ) of differential privacy that all lessons together keep to."""
+
+    epsilon: float
+    delta: float
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class ModelInfo:
     preset: str | None = None
     int8: bool = False
     corrections: list[Correction] = field(default_factory=list)
+    privacy: Privacy | None = None
 
 
 def info(model: StrPath) -> ModelInfo:
@@ -51,8 +60,7 @@ def info(model: StrPath) -> ModelInfo:
 
 
 def info_as_json(described: ModelInfo) -> dict[str, Any]:
-    """No method has a privacy budget, so that field is null."""
-    return to_jsonable_python(asdict(described)) | {"privacy": None}
+    return to_jsonable_python(asdict(described))
 
 
 def info_of(card: ModelCard) -> ModelInfo:
@@ -74,4 +82,5 @@ def info_of(card: ModelCard) -> ModelInfo:
         preset=card.preset,
         int8=card.backbone.int8,
         corrections=[Correction(own.what, own.made_at) for own in card.corrections],
+        privacy=Privacy(**card.privacy.model_dump()) if card.privacy else None,
     )

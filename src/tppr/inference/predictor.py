@@ -69,7 +69,7 @@ class Predictor:
         if threshold is not None and not self.classifier.familiarity:
             raise TpprError(
                 "This model has no familiarity to set a threshold on. "
-                "That needs the method totals, and two classes."
+                "That needs the method totals without a privacy budget, and two classes."
             )
         if earlier and _encoder_of(earlier.card) == _encoder_of(card):
             self.backbone: Encoder = earlier.backbone

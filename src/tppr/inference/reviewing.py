@@ -19,6 +19,7 @@ from tppr.errors import TpprError
 from tppr.inference.pages import render
 from tppr.inference.predictor import Assessment, Predictor, account_for
 from tppr.inference.second_opinion import doubt_of, without_their_own_labels
+from tppr.methods import is_correctable
 from tppr.progress import Listener
 from tppr.storage.files import StrPath, write_atomically
 from tppr.text import storable, to_cell
@@ -62,7 +63,7 @@ def review(
                 digests.append(digest_of(pixels))
                 features.append(assessed.features)
     account_for(skipped, readable=len(images))
-    if predictor.card.method == "totals":
+    if is_correctable(predictor.card.method):
         known = torch.stack([own for own in features if own is not None]), torch.tensor(digests)
         for row, assessed in without_their_own_labels(predictor, *known, progress).items():
             images[row] |= _judged(assessed, images[row]["label"])

@@ -9,7 +9,7 @@ from typing import Any
 from tppr.data.names import ClassIndex, tidy
 from tppr.errors import TpprError, name_some
 from tppr.inference.inspection import ModelInfo, info
-from tppr.lessons.ledger import renamed
+from tppr.lessons.ledger import check_is_correctable, renamed
 from tppr.lessons.lesson import Lesson, workspace
 from tppr.lessons.taking_out import taught_among, without_images
 from tppr.progress import Listener
@@ -69,10 +69,13 @@ def drop(
         known, labels = card.class_names, _labels_of(names, card)
         kept = [None if label in labels else name for label, name in enumerate(known)]
         lesson.correct(lesson.ledger.regrouped(kept), f"Dropped {_quoted(labels, known)}")
-    logger.warning(
-        "The dropped images' sums stay in the model, and still shape the other classes a little. "
-        "To take them out wholly, give those images to: tppr forget"
-    )
+    if card.privacy:
+        logger.warning("The dropped classes' noisy sums stay in the model, and their budget spent.")
+    else:
+        logger.warning(
+            "The dropped images' sums stay in the model, and still shape the other classes a "
+            "little. To take them out wholly, give those images to: tppr forget"
+        )
     return info(model)
 
 
@@ -85,6 +88,7 @@ def forget(
     progress: Listener | None = None,
 ) -> ModelInfo:
     """Take images out of the model, as if it had never seen them. Their folders do not matter."""
+    check_is_correctable(read_card(Path(model)), "forget images", by_image=True)
     with (
         _correcting(model, "forget images", backbone, device=device) as (lesson, _),
         ExitStack() as resources,
@@ -114,7 +118,7 @@ def _correcting(
     model: StrPath, purpose: str, backbone: StrPath | None, **settings: Any
 ) -> Iterator[tuple[Lesson, ModelCard]]:
     folder = Path(model)
-    Lesson.check_is_correctable(read_card(folder), purpose)
+    check_is_correctable(read_card(folder), purpose)
     with workspace(folder) as work:
         lesson = Lesson(folder, settings | ({"backbone": backbone} if backbone else {}), work)
         assert lesson.card is not None

@@ -9,10 +9,25 @@ import torch
 from torch import Tensor
 
 from tppr.data.names import name_key
+from tppr.errors import TpprError
 from tppr.federation.history import NO_LABEL, History
 from tppr.heads.sums import Sums
+from tppr.methods import is_correctable
 from tppr.methods.totals import TotalsState
 from tppr.storage.model_folder import ModelCard, TaskCard
+
+
+def check_is_correctable(card: ModelCard, purpose: str, by_image: bool = False) -> None:
+    if not is_correctable(card.method):
+        raise TpprError(
+            f"A model of {card.method} cannot {purpose}: only totals keeps all that is "
+            "needed to do that exactly. Rename its classes, restore it, or teach a new model."
+        )
+    if by_image and card.privacy:
+        raise TpprError(
+            f"A model with a privacy budget cannot {purpose}: its two versions would differ by "
+            "just their features, with no noise. Drop a class, or restore the model."
+        )
 
 
 @dataclass(frozen=True)
@@ -37,7 +52,7 @@ class Ledger:
         fewer = replace(
             self,
             card=self.card.model_copy(update={"tasks": _less(self.card.tasks, lost)}),
-            state=TotalsState.of(left, len(names)),
+            state=self.state.of(left, len(names)),
             history=self.history.without(digests),
         )
         return fewer.regrouped(names)
@@ -62,11 +77,11 @@ class Ledger:
         for task in card.tasks:
             task.labels = relabelled(torch.tensor(task.labels).long()).tolist()
         rows = replace(self, card=card).rows_of(labels[filled])
-        kept = Sums(sums.counts[filled], sums.class_sums[filled], sums.second_moment)
+        kept = sums.rows(filled).spread(rows, len(label_of) + len(dropped))
         return replace(
             self,
             card=card,
-            state=TotalsState.of(kept.spread(rows, len(label_of) + len(dropped)), len(label_of)),
+            state=self.state.of(kept, len(label_of)),
             history=replace(self.history, labels=relabelled(self.history.all_labels)),
         )
 

@@ -37,6 +37,7 @@ from tppr.storage.documents import Document
 from tppr.storage.files import exclusive
 from tppr.storage.migrations import as_in_format_1
 from tppr.storage.model_folder import (
+    Budget,
     ModelCard,
     TaskCard,
     corrected,
@@ -48,9 +49,6 @@ from tppr.storage.model_folder import (
 )
 
 logger = logging.getLogger(__name__)
-
-CORRECTABLE = "totals"
-"""The method whose models are a function of sums, from which a part can be taken out."""
 
 _CHECKPOINT = "checkpoint"
 
@@ -65,7 +63,7 @@ class Sites(Protocol):
     job: str
     """From `Lesson.job`."""
     images: dict[int, int]
-    """By label, over all sites."""
+    """By label, over all sites. Under a budget only as far as they are known, and never stored."""
     held: int
     """How many of them are held out."""
     digests: list[int]
@@ -90,13 +88,17 @@ class _Account(Document):
 class Lesson:
     """A model, new or not, that is ready for one lesson."""
 
-    def __init__(self, folder: Path, settings: Mapping[str, Any], work: Path) -> None:
+    def __init__(
+        self, folder: Path, settings: Mapping[str, Any], work: Path, budget: Budget | None = None
+    ) -> None:
+        """`budget` is for a new model. A stored one keeps its own."""
         self._folder, self._work = folder, work
         self._checkpoint = Checkpoint(work / _CHECKPOINT)
         self.card = self._stored = card = find_card(folder)
         config, self._preset = lesson_config(card, flatten(settings))
         pinned = name_for(card.backbone, config.general.backbone) if card else None
-        self.federation = Federation(config, pinned=pinned)
+        self.privacy = card.privacy if card else budget
+        self.federation = Federation(config, pinned=pinned, private=bool(self.privacy))
         self.history = History(torch.zeros(0, dtype=torch.int64), CalibrationSums.empty())
         self._corrected: TotalsState | None = None
         if card:
@@ -104,13 +106,9 @@ class Lesson:
             self.federation.backbone.check_is_that_of(card)
             self.history = History.from_tensors(read_part(folder, card, "history"))
 
-    @staticmethod
-    def check_is_correctable(card: ModelCard, purpose: str) -> None:
-        if card.method != CORRECTABLE:
-            raise TpprError(
-                f"A model of {card.method} cannot {purpose}: only {CORRECTABLE} keeps all that is "
-                "needed to do that exactly. Rename its classes, restore it, or teach a new model."
-            )
+    @property
+    def jobs(self) -> list[str]:
+        return self.card.jobs if self.card else []
 
     @property
     def known(self) -> list[str]:
@@ -188,8 +186,9 @@ class Lesson:
         split: Split = "all" if without_training is None else "train"
 
         logger.info(
-            "Teaching %d images of %d classes, %d of them new.",
-            *(images, len(task.current), task.classes - task.known),
+            "Teaching %s of %d classes, %d of them new.",
+            "the noisy sums" if self.privacy else f"{images} images",
+            *(len(task.current), task.classes - task.known),
         )
         account = _Account(job=sites.job)
         start, rounds = self._start(account), len(rounds_of(server.phases(task)))
@@ -208,17 +207,25 @@ class Lesson:
                 calibration = sites.calibrate(server.classifier(state), calibration)
             if without_training is not None and sites.held:
                 state = self._add_held_out(state, sites, without_training)
-        keeps_labels = self.federation.config.general.method == CORRECTABLE
+        keeps_labels = self.federation.method.correctable
         history = replace(self.history, calibration=calibration).plus(
             torch.tensor(sites.digests, dtype=torch.int64),
             torch.tensor(sites.labels, dtype=torch.int64) if keeps_labels else None,
         )
         before = self.card.tasks if self.card else []
-        self._save(state, [*before, _card_of(sites, keeps_labels)], history, approve)
-        if isinstance(state, TotalsState):
+        counts = self._noisy_counts(state, task) if self.privacy else sites.images
+        self._save(state, [*before, _card_of(sites, counts, keeps_labels)], history, approve)
+        if isinstance(state, TotalsState) and not self.privacy:
             for oddity in on_new_classes(state.sums, task):
                 logger.warning("%s", oddity)
         return state
+
+    def _noisy_counts(self, state: Record, task: Task) -> dict[int, int]:
+        before = self._state()
+        assert isinstance(state, TotalsState)
+        assert isinstance(before, TotalsState)
+        added = state.sums.counts - before.sums.spread(range(task.known), task.classes).counts
+        return {label: max(0, round(float(added[label]))) for label in task.current}
 
     def _start(self, account: _Account) -> Position:
         saved, federation = self._checkpoint.account(_Account), self.federation
@@ -257,6 +264,7 @@ class Lesson:
             tasks,
             temperature=history.calibration.temperature(),
             preset=self._preset,
+            privacy=self.privacy,
             corrections=self.card.corrections if self.card else [],
             aliases=self.aliases,
             previous=self._stored and without_previous(self._stored),
@@ -270,11 +278,11 @@ class Lesson:
         )
 
 
-def _card_of(sites: Sites, can_withdraw: bool) -> TaskCard:
+def _card_of(sites: Sites, counts: dict[int, int], can_withdraw: bool) -> TaskCard:
     task, numbers = sites.task, sites.numbers if can_withdraw else []
     return TaskCard(
         classes=list(task.class_names[task.known :]),
-        images={task.class_names[label]: count for label, count in sites.images.items()},
+        images={task.class_names[label]: count for label, count in counts.items()},
         learned_at=datetime.now(UTC).replace(microsecond=0),
         job=sites.job,
         sites=numbers,

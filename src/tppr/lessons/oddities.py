@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from tppr.errors import name_some
 from tppr.federation.task import Task
 from tppr.heads.gaps import Gaps
 from tppr.heads.sums import Sums
+from tppr.storage.model_folder import Budget
 
 # On validation images of five sets, two halves of one class had a gap near 0, the closest real
 # classes one of about 0.1, and most pairs one of 0.3 to 0.6.
@@ -31,6 +33,20 @@ def on_new_classes(totals: Sums, task: Task) -> Iterator[str]:
         yield (
             f"The new class '{names[known + new]}' is hard to tell from '{names[nearest[new]]}'. "
             "If they are one, see: tppr classes merge"
+        )
+
+
+def on_small_classes(
+    images: Mapping[int, int], task: Task, budget: Budget, needed: int
+) -> Iterator[str]:
+    """Every class of a lesson gets noise, also a known one that it brings no image of."""
+    small = [
+        f"{task.class_names[own]} ({count})" for own, count in images.items() if count < needed
+    ]
+    if small:
+        yield (
+            f"At {budget}, a class needs about {needed:,} images in this lesson, or the noise "
+            f"drowns much of it. These have too few: {name_some(small)}"
         )
 
 

@@ -9,7 +9,7 @@ from tppr.deployment.operator.remote_sites import MOST_IMAGES
 from tppr.deployment.protocol.messages import Withdraw, pack
 from tppr.federation.history import NO_LABEL
 from tppr.heads.sums import Sums
-from tppr.lessons.lesson import CORRECTABLE, Lesson
+from tppr.lessons.lesson import Lesson
 from tppr.records import Record
 from tppr.text import count_of
 
@@ -20,7 +20,7 @@ def withdraw(site: str, lesson: Lesson, coordinator: Coordinator) -> None:
     """The site sends the sum of its own replies, so it needs none of its images."""
     card, number = lesson.card, coordinator.roster.numbers[site]
     tasks = [task for task in (card.tasks if card else []) if number in task.sites]
-    if card and card.method != CORRECTABLE:
+    if card and not lesson.federation.method.correctable:
         logger.warning(
             "'%s' asks to withdraw, but a model of %s cannot give back one site's part. Only a "
             "new model would be free of it.",
@@ -41,14 +41,16 @@ def withdraw(site: str, lesson: Lesson, coordinator: Coordinator) -> None:
 
     def check(_: str | None, given: Record) -> str | None:
         assert isinstance(given, Sums)
-        too_many = (given.counts > held.counts).any() and "it withdraws more than the model holds"
-        return given.fault(MOST_IMAGES) or too_many or None
+        # Noise can make a part larger than its whole.
+        if not lesson.privacy and (given.counts > held.counts).any():
+            return "it withdraws more than the model holds"
+        return given.fault(MOST_IMAGES)
 
     given, _ = coordinator.add_up(
         "Withdrawing",
         [site],
         lambda *_: pack(Withdraw(rows=rows, row_count=ledger.row_count)),
-        Sums.empty(held.class_sums.shape[1], ledger.row_count),
+        held.empty(held.class_sums.shape[1], ledger.row_count),
         check,
         spare=0,
         in_the_open=True,
@@ -57,4 +59,5 @@ def withdraw(site: str, lesson: Lesson, coordinator: Coordinator) -> None:
     ledger = ledger.without(given, torch.zeros(0, dtype=torch.int64))
     for task in ledger.card.tasks:
         task.sites = [own for own in task.sites if own != number]
-    lesson.correct(ledger, f"The site '{site}' withdrew {count_of(int(given.images), 'image')}")
+    part = "its noisy sums" if lesson.privacy else count_of(int(given.images), "image")
+    lesson.correct(ledger, f"The site '{site}' withdrew {part}")

@@ -40,6 +40,21 @@ def find_method(name: str) -> Method:
     return methods[name]
 
 
+def is_correctable(name: str) -> bool:
+    """A stored model may be of a method that is not installed here."""
+    return name in all_methods() and find_method(name).correctable
+
+
+def method_under_budget(name: str) -> Method:
+    if (method := find_method(name).under_budget) is None:
+        able = [own for own, method in all_methods().items() if method.under_budget]
+        raise TpprError(
+            f"The method '{name}' has no privacy budget, so it takes no --epsilon. "
+            f"These have one: {', '.join(able)}."
+        )
+    return method
+
+
 def check_fit(name: str, backbone: str, kind: EncoderKind) -> None:
     """Refuse a method whose need the encoder does not meet."""
     if (need := find_method(name).need) not in kind.meets:

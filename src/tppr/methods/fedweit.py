@@ -293,5 +293,10 @@ _ON_RESNET = AS_PUBLISHED | {
 }
 
 METHOD = Method(
-    FedWeitSettings, FedWeitServer, FedWeitSite, on_resnet=_ON_RESNET, fixed=("fedweit.slots",)
+    FedWeitSettings,
+    FedWeitServer,
+    FedWeitSite,
+    on_resnet=_ON_RESNET,
+    fixed=("fedweit.slots",),
+    exposes_sites=True,
 )

@@ -2,6 +2,9 @@
 
 Its depths, shrinkage and temperature all follow from the sums. So the order of the images and
 their split among sites and lessons cannot matter, and no image is held out.
+
+Under a privacy budget it reads one depth: noise grows with the width, and on validation images more
+depths cost more than they gave.
 """
 
 from dataclasses import dataclass, field, replace
@@ -18,7 +21,8 @@ from tppr.federation.phases import IfMissing, Phase, nothing
 from tppr.federation.roles import Answer, Method, Server, Site, one_by_one
 from tppr.federation.task import Shard, Task
 from tppr.heads.classifier import Classifier
-from tppr.heads.sums import Sums
+from tppr.heads.noisy_discriminant import noisy_discriminant
+from tppr.heads.sums import NoisySums, Sums
 from tppr.heads.tuned_discriminant import tuned_discriminant
 from tppr.methods.ingredients.summing import COUNT, summed_features
 from tppr.records import Record, Tensors
@@ -59,10 +63,8 @@ class TotalsState(Record):
 
     @classmethod
     def of(cls, all_rows: Sums, classes: int) -> Self:
-        counts, class_sums = all_rows.counts, all_rows.class_sums
-        dropped = {"counts": counts[classes:], "class_sums": class_sums[classes:]}
-        sums = Sums(counts[:classes], class_sums[:classes], all_rows.second_moment)
-        return cls(sums, dropped if len(counts) > classes else {})
+        dropped = all_rows.rows(slice(classes, None))
+        return cls(all_rows.rows(slice(classes)), dropped.by_class if len(dropped.counts) else {})
 
     @property
     def all_rows(self) -> Sums:
@@ -89,7 +91,7 @@ def chosen_readout(options: TotalsOptions, backbone: Encoder) -> Readout:
 
 class TotalsServer(Server):
     settings: TotalsSettings
-    state_type = TotalsState
+    state_type: type[Record] = TotalsState
     briefing_type = Record
 
     @property
@@ -106,7 +108,7 @@ class TotalsServer(Server):
         return [Phase(COUNT, Sums, IfMissing.BEGIN_AGAIN, nothing, self._no_sums, self._counted)]
 
     def _no_sums(self, state: TotalsState, task: Task, index: int) -> Sums:
-        return Sums.empty(state.sums.class_sums.shape[1], len(task.current))
+        return state.sums.empty(state.sums.class_sums.shape[1], len(task.current))
 
     def _counted(self, state: TotalsState, task: Task, index: int, total: Sums) -> TotalsState:
         return replace(state, sums=state.sums + total.spread(task.current, task.classes))
@@ -149,11 +151,48 @@ class TotalsSite(Site):
         """Rows for this task's classes only, and the large part in single precision."""
         readout = chosen_readout(self.settings.totals, self.backbone)
         sums = summed_features(self.backbone, shard, readout, self.task.classes)
-        rows = list(self.task.current)
-        return Sums(sums.counts[rows], sums.class_sums[rows], sums.second_moment.float())
+        own = sums.rows(list(self.task.current))
+        return replace(own, second_moment=own.second_moment.float())
 
 
-METHOD = Method(
+@dataclass(frozen=True)
+class NoisyTotalsState(TotalsState):
+    sums: NoisySums
+
+
+def _narrow_readout(options: TotalsOptions, backbone: Encoder) -> Readout:
+    return chosen_readout(options, backbone)[: None if options.readout else 1]
+
+
+class NoisyTotalsServer(TotalsServer):
+    state_type = NoisyTotalsState
+
+    @property
+    def _readout(self) -> Readout:
+        return _narrow_readout(self.settings.totals, self.backbone)
+
+    def initial_state(self) -> TotalsState:
+        return NoisyTotalsState(NoisySums.empty(self.backbone.width_of(self._readout)))
+
+    def classifier(self, state: TotalsState) -> Classifier:
+        all_rows, classes, none = state.all_rows, len(state.sums.counts), torch.zeros(0)
+        assert isinstance(all_rows, NoisySums)
+        weight, bias = (own[:classes] for own in noisy_discriminant(all_rows))
+        taps, backbone = readout_as_tensor(self._readout), self.backbone
+        return Classifier(backbone.no_prompts, none, none, weight, bias, taps=taps).to(
+            backbone.device
+        )
+
+
+class NarrowTotalsSite(TotalsSite):
+    def count(self, index: int, request: Record, shard: Shard) -> Sums:
+        """Exact, and in double precision. The noise is added before they leave the site."""
+        readout = _narrow_readout(self.settings.totals, self.backbone)
+        sums = summed_features(self.backbone, shard, readout, self.task.classes)
+        return sums.rows(list(self.task.current))
+
+
+_PLAIN = Method(
     TotalsSettings,
     TotalsServer,
     TotalsSite,
@@ -162,4 +201,8 @@ METHOD = Method(
     needs=Need.PRETRAINED,
     streams=True,
     calibrates_itself=True,
+    correctable=True,
+)
+METHOD = replace(
+    _PLAIN, under_budget=replace(_PLAIN, server=NoisyTotalsServer, site=NarrowTotalsSite)
 )

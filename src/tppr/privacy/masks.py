@@ -40,20 +40,25 @@ class Masking(BaseModel):
     nonce: Hex256
     keys: set[Hex256] = Field(min_length=FEWEST_SITES)
     """The public keys of all sites in it."""
-    length: int = Field(ge=0)
 
     @classmethod
-    def fresh(cls, keys: Iterable[str], length: int) -> Self:
-        return cls(nonce=secrets.token_hex(32), keys=set(keys), length=length)
+    def fresh(cls, keys: Iterable[str]) -> Self:
+        return cls(nonce=secrets.token_hex(32), keys=set(keys))
 
 
-def mask(tensors: Tensors, masking: Masking, key: X25519PrivateKey) -> Tensor:
-    """One int64 vector, in the order of the names. No tensors at all stand for zeros."""
+def mask(
+    tensors: Tensors, masking: Masking, key: X25519PrivateKey, question: bytes = b""
+) -> Tensor:
+    """One int64 vector, in the order of the names.
+
+    Masks cancel only among sites that were asked the same `question`. So a server cannot learn a
+    site's masks by asking the others for something that it knows.
+    """
     own = key.public_key().public_bytes_raw().hex()
     if own not in masking.keys:
         raise TpprError("This site's key is not among those of the masked sum.")
     parts = [tensors[name].detach().cpu().double().flatten() for name in sorted(tensors)]
-    values = torch.cat(parts).numpy() if parts else np.zeros(masking.length)
+    values = torch.cat(parts).numpy() if parts else np.zeros(0)
     # No site sees the total, so each keeps to its share of the range.
     limit = (2**31 - 1) // len(masking.keys)
     if not (np.abs(values) <= limit).all():
@@ -61,7 +66,7 @@ def mask(tensors: Tensors, masking: Masking, key: X25519PrivateKey) -> Tensor:
     words = np.rint(values * _ONE).astype(np.int64).view(np.uint64)
     for other in masking.keys - {own}:
         shared = key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(other)))
-        pair = f"tppr mask {min(own, other)} {max(own, other)}"
+        pair = f"tppr mask {min(own, other)} {max(own, other)} {question.hex()}"
         stream = _stream(shared, masking.nonce, pair, len(words))
         words = words + stream if own < other else words - stream
     return torch.from_numpy(words.view(np.int64))

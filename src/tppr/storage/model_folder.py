@@ -72,6 +72,16 @@ class CorrectionCard(BaseModel):
     made_at: datetime
 
 
+class Budget(BaseModel):
+    """Of (ε, δ) differential privacy."""
+
+    epsilon: float = Field(ge=0.01, le=100)
+    delta: float = Field(ge=1e-12, le=0.01)
+
+    def __str__(self) -> str:
+        return f"ε = {self.epsilon:g}, δ = {self.delta:g}"
+
+
 class ModelCard(Document):
     NEWEST_FORMAT: ClassVar[int] = FORMAT
     format_version: int = FORMAT
@@ -83,6 +93,8 @@ class ModelCard(Document):
     settings: dict[str, Any]
     preset: str | None = None
     """Of `learn`, for the method that has them."""
+    privacy: Budget | None = None
+    """Holds for all lessons together. The tasks' counts of images are then noisy ones."""
     tasks: list[TaskCard] = Field(min_length=1)
     corrections: list[CorrectionCard] = Field(default_factory=list)
     aliases: dict[str, str] = Field(default_factory=dict)
@@ -95,6 +107,10 @@ class ModelCard(Document):
     @property
     def class_names(self) -> list[str]:
         return [name for task in self.tasks for name in task.classes]
+
+    @property
+    def jobs(self) -> list[str]:
+        return [task.job for task in self.tasks if task.job]
 
     def file_name(self, part: Part) -> str:
         return f"{part}-{self.sha256.get(part, '')[:12]}.safetensors"

@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import secrets
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,13 +15,12 @@ from typing import NoReturn
 from tppr.deployment.flower.processes import (
     LOOPBACK,
     find_program,
-    flower_program,
     free_port,
     running,
 )
 from tppr.deployment.flower.superlink import Access, Control, NotRunning
 from tppr.deployment.operator.folder import FederationFolder
-from tppr.deployment.protocol.credentials import write_private
+from tppr.deployment.protocol.credentials import new_certificates, write_private
 from tppr.deployment.protocol.membership import Request, read_document
 from tppr.errors import TpprError
 from tppr.storage.files import exclusive
@@ -59,26 +59,32 @@ def serve(folder: FederationFolder, listen: str | None) -> NoReturn:
     The SuperLink keeps nothing on disk, where the sites' replies would linger. It is told of the
     admitted sites at each start, before the proxy lets anyone in.
     """
-    access = Access(port=free_port(), secret=secrets.token_hex())
+    # For loopback alone, so that the public certificate need not name it.
+    authority, certificate, key = new_certificates("localhost")
+    access = Access(port=free_port(), secret=secrets.token_hex(), authority=authority)
     configuration = proxy_configuration(folder, access.port, listen)
     nginx = find_program("nginx", "On Debian or Ubuntu, run: apt-get install nginx-light")
     superlink = [
-        flower_program("flower-superlink"),
+        *(sys.executable, "-m", "tppr.deployment.flower.guarded_link"),
         *("--host", LOOPBACK, "--port", str(access.port)),
-        *("--ssl-ca-certfile", "../ca.crt"),
-        *("--ssl-certfile", "../server.crt", "--ssl-keyfile", "../server.key"),
+        *("--ssl-ca-certfile", "link-ca.crt"),
+        *("--ssl-certfile", "link.crt", "--ssl-keyfile", "link.key"),
         *("--isolation", "process", "--superexec-auth-secret-file", "secret"),
         "--enable-supernode-auth",
         "--disable-runtime-dependency-installation",
     ]
     proxy = [nginx, "-p", "./", "-c", "nginx.conf", "-e", "stderr"]
     with exclusive(folder.run, known_as=folder.path):
+        folder.order_key()
+        write_private(folder.run / "link.key", key)
+        (folder.run / "link.crt").write_text(certificate)
+        (folder.run / "link-ca.crt").write_text(authority)
         write_private(folder.run / "secret", access.secret.encode())
         (folder.run / "nginx.conf").write_text(configuration)
         (folder.run / "nginx.pid").unlink(missing_ok=True)
         try:
-            with running(superlink, folder.run, "WARNING") as link:
-                control = Control(folder, access)
+            with running(superlink, folder.run, "WARNING", "flower-superlink") as link:
+                control = Control(access)
                 while not control.answers():
                     link.check()
                     time.sleep(0.3)

@@ -39,11 +39,13 @@ class Child:
 
 
 @contextmanager
-def running(command: list[str], folder: Path, log_level: str = "INFO") -> Iterator[Child]:
+def running(
+    command: list[str], folder: Path, log_level: str = "INFO", name: str | None = None
+) -> Iterator[Child]:
     """Run `command` in `folder`, which also gets its log."""
-    inherited = {name: text for name, text in os.environ.items() if not name.startswith("FLWR_")}
+    inherited = {key: text for key, text in os.environ.items() if not key.startswith("FLWR_")}
     own = {"FLWR_HOME": str(folder), "FLWR_LOG_LEVEL": log_level, "NO_COLOR": "1"}
-    log = folder / f"{Path(command[0]).name}.log"
+    log = folder / f"{name or Path(command[0]).name}.log"
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
     with log.open("wb") as stream:
         process = subprocess.Popen(

@@ -22,13 +22,16 @@ from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable.inflatable_protobuf_utils import make_push_object_fn_protobuf
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents, push_objects
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 
+from tppr.deployment import LOGIN_HEADER, PIECE_BYTES
 from tppr.deployment.flower.processes import LOOPBACK
 from tppr.deployment.flower.runtime import Runtime, unwrap, wrap
 from tppr.deployment.operator.coordinator import Coordinator, Rules
 from tppr.deployment.operator.folder import FederationFolder, Roster
+from tppr.deployment.operator.signing import Signer
 from tppr.deployment.protocol.credentials import write_private
 from tppr.deployment.protocol.link import NoReply
 from tppr.deployment.protocol.membership import read_document
@@ -62,6 +65,7 @@ class Access(Document):
 
     port: int
     secret: str
+    authority: str
 
     def save(self, folder: FederationFolder) -> None:
         write_private(folder.run / "access.json", self.to_json())
@@ -82,17 +86,29 @@ def _while_running() -> Iterator[None]:
         ) from error
 
 
+@dataclass(frozen=True)
+class _Login:
+    secret: str
+
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        context.request.headers[LOGIN_HEADER] = self.secret
+        return call_next(context)
+
+
 class Control:
-    def __init__(self, folder: FederationFolder, access: Access) -> None:
-        self._access, self._authority = access, folder.invitation.authority
-        trust = ssl.create_default_context(cadata=self._authority)
-        self._client = ControlHttpClient(f"https://{LOOPBACK}:{access.port}", verify=trust)
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._client = ControlHttpClient(
+            f"https://{LOOPBACK}:{access.port}",
+            interceptors=[_Login(access.secret)],
+            verify=ssl.create_default_context(cadata=access.authority),
+        )
 
     @classmethod
     def of(cls, folder: FederationFolder) -> "Control":
         if not (folder.run / "access.json").exists():
             raise NotRunning("The federation is not running. Start it with: tppr federation start")
-        control = cls(folder, read_document(Access, folder.run / "access.json"))
+        control = cls(read_document(Access, folder.run / "access.json"))
         control._registered()
         return control
 
@@ -130,7 +146,7 @@ class Control:
     @contextmanager
     def link(self, roster: Roster) -> Iterator["FlowerLink"]:
         """Start a run, after ending any that a killed command left. The caller holds the lock."""
-        runtime = Runtime(self._access.port, self._access.secret, self._authority.encode())
+        runtime = Runtime(self._access.port, self._access.secret, self._access.authority.encode())
         with _while_running(), closing(runtime):
             for run_id, run in self._client.ListRuns(
                 control_pb2.ListRunsRequest()
@@ -181,7 +197,13 @@ class FlowerLink:
         return {name for name, node_id in self._nodes.items() if node_id in ids}
 
     def send(self, site: str, payload: bytes, limit: int, seconds: float) -> None:
-        message = Message(wrap(payload), self._nodes[site], "train", ttl=seconds)
+        limit += _ENVELOPE_BYTES + limit // 256
+        # The SuperLink holds the site to this. It leaves room for pieces that are sent twice, and
+        # for `_fetch` to see that a reply is too large.
+        allowance = str(2 * limit + 4 * PIECE_BYTES)
+        message = Message(
+            wrap(payload), self._nodes[site], "train", ttl=seconds, group_id=allowance
+        )
         with objects.no_object_id_recompute():
             message.metadata.__dict__["_message_id"] = message.object_id
             request = runtime_pb2.PushAppMessagesRequest(
@@ -196,7 +218,7 @@ class FlowerLink:
                 ),
                 object_ids_to_push=set(session.objects_to_push),
             )
-        self._awaited[message.metadata.message_id] = _Awaited(site, limit + _ENVELOPE_BYTES)
+        self._awaited[message.metadata.message_id] = _Awaited(site, limit)
 
     def receive(self) -> Iterator[tuple[str, bytes | NoReply]]:
         time.sleep(_SECONDS_BETWEEN_POLLS)
@@ -248,4 +270,4 @@ class FlowerLink:
 def coordinating(folder: FederationFolder, rules: Rules) -> Iterator[Coordinator]:
     control, roster = Control.of(folder), folder.roster()
     with exclusive(folder.run / "task", known_as=folder.path), control.link(roster) as link:
-        yield Coordinator(link, roster, rules)
+        yield Coordinator(link, roster, rules, Signer(folder))

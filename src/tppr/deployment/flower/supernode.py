@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+import urllib.request
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import NoReturn
@@ -35,12 +36,15 @@ def attend(folder: SiteFolder, handle: Handler) -> NoReturn:
     address, first_refusal = folder.invitation.address, None
     with exclusive(folder.run, known_as=folder.path):
         logger.info("Connecting to %s as '%s'. Stop with Ctrl-C.", address, folder.request.name)
+        if proxy := _proxy_for(folder):
+            logger.info("The connection goes through the proxy %s.", proxy)
         while True:
             output = _run_supernode(folder, handle).output()
             if "CERTIFICATE_VERIFY_FAILED" in output:
                 raise TpprError(
                     f"The server at {address} does not have the certificate of this site's "
-                    "invitation. Nothing was sent to it."
+                    "invitation. Nothing was sent to it. If the operator has renewed it, see: tppr "
+                    "site trust. A proxy must pass this connection on without opening it."
                 )
             if _has_connected(output):
                 logger.warning("The connection has ended. Connecting again.")
@@ -53,6 +57,15 @@ def attend(folder: SiteFolder, handle: Handler) -> NoReturn:
             time.sleep(_SECONDS_BETWEEN_STARTS if first_refusal else 0)
 
 
+def _proxy_for(folder: SiteFolder) -> str | None:
+    """The one that the SuperNode takes from HTTPS_PROXY, without its login."""
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get("https") or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(folder.invitation.host):
+        return None
+    return proxy.rpartition("@")[2]
+
+
 def _has_connected(output: str) -> bool:
     return "SuperNode ID" in output
 
@@ -60,6 +73,8 @@ def _has_connected(output: str) -> bool:
 def _refusal(folder: SiteFolder, output: str) -> str:
     if "Failed to activate" in output:
         return "The federation refuses this site: it is not admitted, or is connected already."
+    if _proxy_for(folder):
+        return f"Cannot connect. Check the proxy and its login, and the log in '{folder.run}'."
     return f"Cannot connect. Check this host's clock, and the log in '{folder.run}'."
 
 

@@ -11,9 +11,10 @@ from rich.filesize import decimal
 from safetensors import SafetensorError
 
 from tppr.deployment.operator.folder import Roster
+from tppr.deployment.operator.signing import Signer
 from tppr.deployment.protocol import messages
 from tppr.deployment.protocol.link import Link, NoReply
-from tppr.deployment.protocol.messages import MASKED, PROBLEMS, Header, Reply, unpack
+from tppr.deployment.protocol.messages import MASKED, PROBLEMS, Reply, unpack
 from tppr.errors import TpprError
 from tppr.privacy.masks import FEWEST_SITES, MaskedTotal, Masking
 from tppr.records import Record, Tensors, Total
@@ -60,8 +61,8 @@ class _DroppedOut(Exception):
 class Coordinator:
     """The admitted sites, for the length of one command."""
 
-    def __init__(self, link: Link, roster: Roster, rules: Rules) -> None:
-        self.roster, self.rules, self._link = roster, rules, link
+    def __init__(self, link: Link, roster: Roster, rules: Rules, signer: Signer) -> None:
+        self.roster, self.rules, self._link, self._signer = roster, rules, link, signer
         self.sites = list(roster.admitted)
         self.quorum = rules.quorum or len(self.sites) // 2 + 1
         if not self.sites:
@@ -110,7 +111,7 @@ class Coordinator:
         offline, busy, absences = set(sites), set[str](), Absences()
         while True:
             for site in sorted(offline & self._link.online() if offline else ()):
-                payload = order(site)
+                payload = self._signer.sign(order(site), self.roster.admitted[site].mask_key)
                 self._link.send(site, payload, limit, timeout)
                 self.bytes_down += len(payload)
                 self._offline_since.pop(site, None)
@@ -154,9 +155,8 @@ class Coordinator:
             raise Refused(f"its reply is larger than the {decimal(limit)} that it can need")
         self.bytes_up += len(outcome)
         try:
-            theirs = Header.model_validate_json(outcome.partition(b"\n")[0]).version
-            if theirs != messages.VERSION:
-                raise Refused(f"it runs tppr {theirs}, and the server {messages.VERSION}")
+            if mismatch := messages.protocol_mismatch(outcome):
+                raise Refused(f"it {mismatch}")
             header, tensors = unpack(outcome)
             reply = Reply.model_validate_json(header)
         except (ValidationError, SafetensorError, KeyError, ValueError, RuntimeError) as error:
@@ -218,13 +218,13 @@ class Coordinator:
         """Never again without a site: the difference of two totals would be that site's part."""
         if len(sites) < FEWEST_SITES:
             raise TpprError(
-                f"A masked sum needs at least {FEWEST_SITES} sites that take part; here "
-                f"{len(sites)} do: {', '.join(sites)}. The model is as it was."
+                f"A masked sum needs at least {FEWEST_SITES} sites that have images for it; here "
+                f"{len(sites)} do: {', '.join(sites) or 'none'}. The model is as it was."
             )
 
         def attempt() -> Tensors:
             total, admitted = MaskedTotal(like), self.roster.admitted
-            masking = Masking.fresh((admitted[site].mask_key for site in sites), total.length)
+            masking = Masking.fresh(admitted[site].mask_key for site in sites)
             form = {MASKED: torch.empty(total.length, device="meta")}
 
             def take(site: str, _: Reply, tensors: Tensors) -> None:

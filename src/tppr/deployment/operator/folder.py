@@ -1,7 +1,10 @@
 """The operator's folder, and its list of admitted sites."""
 
+import logging
+from dataclasses import dataclass
 from pathlib import Path
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from filelock import FileLock
 from pydantic import BaseModel, Field
 
@@ -18,6 +21,8 @@ from tppr.deployment.protocol.membership import (
 from tppr.errors import TpprError
 from tppr.storage.documents import Document
 from tppr.storage.files import write_atomically
+
+logger = logging.getLogger(__name__)
 
 
 class Member(BaseModel):
@@ -65,6 +70,22 @@ class Roster(Document):
         self.members[number].revoked = True
 
 
+@dataclass(frozen=True)
+class Brought:
+    """The organisation's own certificate, with its chain. With none, tppr makes one."""
+
+    certificate: Path | None = None
+    key: Path | None = None
+    authority: Path | None = None
+
+    def for_host(self, host: str, trusted: str | None = None) -> tuple[str, str, bytes]:
+        if self == Brought():
+            return credentials.new_certificates(host)
+        if not (self.certificate and self.key and (authority := self.authority or trusted)):
+            raise TpprError("Give --certificate, --key and --authority together.")
+        return credentials.brought_certificates(host, self.certificate, self.key, authority)
+
+
 class FederationFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -77,20 +98,47 @@ class FederationFolder:
         """What belongs to the running processes, and is made anew when they start."""
 
     @classmethod
-    def create(cls, path: Path, host: str, port: int) -> "FederationFolder":
-        try:
-            host = checked_host(host)
-        except ValueError as error:
-            raise TpprError(f"Bad --host {host!r}: {error}.") from error
-        authority, certificate, key = credentials.new_certificates(host)
-        invitation = Invitation(host=host, port=port, authority=authority)
+    def create(
+        cls, path: Path, host: str, port: int, brought: Brought | None = None
+    ) -> "FederationFolder":
+        host = _host(host)
+        authority, certificate, key = (brought or Brought()).for_host(host)
         with new_private_folder(path) as folder:
-            write_private(folder / "server.key", key)
-            (folder / "server.crt").write_text(certificate)
-            (folder / "ca.crt").write_text(authority)
-            (folder / "invitation.json").write_bytes(invitation.to_json())
+            order_key = _new_order_key(folder)
+            invitation = Invitation(host=host, port=port, authority=authority, order_key=order_key)
+            _keep(folder, invitation, certificate, key)
             (folder / "sites.json").write_bytes(Roster().to_json())
         return cls(path)
+
+    def renew_certificate(self, host: str | None, port: int | None, brought: Brought) -> None:
+        self.order_key()
+        old = self.invitation
+        host = old.host if host is None else _host(host)
+        authority, certificate, key = brought.for_host(host, old.authority)
+        changes = {"host": host, "port": port or old.port, "authority": authority}
+        self.invitation = old.model_copy(update=changes)
+        _keep(self.path, self.invitation, certificate, key)
+
+    def renew_order_key(self) -> None:
+        self.invitation.order_key = _new_order_key(self.path)
+        write_atomically(self.path / "invitation.json", self.invitation.to_json())
+
+    def order_key(self) -> Ed25519PrivateKey:
+        """A federation of tppr 0.1 gets one here."""
+        if self.invitation.order_key is None:
+            self.renew_order_key()
+            logger.warning(
+                "This federation signs its orders from now on. Send '%s' to each site, for: "
+                "tppr site trust SITE invitation.json. The fingerprint is now %s.",
+                *(self.path / "invitation.json", self.invitation.fingerprint),
+            )
+        try:
+            return Ed25519PrivateKey.from_private_bytes((self.path / "order.key").read_bytes())
+        except (OSError, ValueError) as error:
+            raise TpprError(
+                f"'{self.path / 'order.key'}' is missing or damaged. Restore it, or make another "
+                "with: tppr federation renew --order-key"
+            ) from error
 
     def roster(self) -> Roster:
         return read_document(Roster, self._roster)
@@ -101,3 +149,23 @@ class FederationFolder:
 
     def save(self, roster: Roster) -> None:
         write_atomically(self._roster, roster.to_json())
+
+
+def _host(text: str) -> str:
+    try:
+        return checked_host(text)
+    except ValueError as error:
+        raise TpprError(f"Bad --host {text!r}: {error}.") from error
+
+
+def _new_order_key(folder: Path) -> str:
+    key = Ed25519PrivateKey.generate()
+    write_private(folder / "order.key", key.private_bytes_raw())
+    return key.public_key().public_bytes_raw().hex()
+
+
+def _keep(folder: Path, invitation: Invitation, certificate: str, key: bytes) -> None:
+    write_private(folder / "server.key", key)
+    write_atomically(folder / "server.crt", certificate.encode())
+    write_atomically(folder / "ca.crt", invitation.authority.encode())
+    write_atomically(folder / "invitation.json", invitation.to_json())

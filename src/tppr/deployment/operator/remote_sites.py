@@ -1,5 +1,6 @@
 """A lesson's sites on other hosts, and the transport that reaches them."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -23,8 +24,10 @@ from tppr.federation.task import Task
 from tppr.federation.transport import Transport
 from tppr.heads.calibration import CalibrationSums
 from tppr.heads.classifier import Classifier
-from tppr.privacy.masks import Masking
+from tppr.privacy.masks import FEWEST_SITES, Masking
 from tppr.records import Record, Total, prefixed
+
+logger = logging.getLogger(__name__)
 
 MOST_IMAGES = 10**9
 
@@ -51,29 +54,53 @@ class Naming(Protocol):
 
 class RemoteSites:
     def __init__(
-        self, lesson: Naming, coordinator: Coordinator, summaries: dict[str, DataSummary]
+        self,
+        lesson: Naming,
+        coordinator: Coordinator,
+        summaries: dict[str, DataSummary],
+        private: bool = False,
     ) -> None:
+        """Under a privacy budget nothing is counted beforehand, and no image is held out."""
         self.coordinator, self._summaries = coordinator, summaries
         classes = lesson.class_index()
         self._labels = {site: set(map(classes.add, own.classes)) for site, own in summaries.items()}
         self.task = lesson.task(classes.names, set().union(*self._labels.values()))
         fingerprints = [summary.fingerprint for summary in summaries.values()]
         self.numbers = [coordinator.roster.numbers[site] for site in summaries]
-        self.job = lesson.job(self.task, fingerprints, self.numbers)
+        holds_out = not coordinator.rules.masked or self._enough_hold_out()
+        unusual = [] if holds_out else ["nothing held out"]
+        self.job = lesson.job(self.task, fingerprints, self.numbers, *unusual)
         self.header: dict[str, Any] = {
             "job": self.job,
             "task": self.task,
             "summaries": fingerprints,
             "aliases": lesson.aliases,
+            "holds_out": holds_out,
         }
         # Each site keeps its own: a digest lets anyone who has an image check that it was taught.
         self.digests: list[int] = []
         self.labels: list[int] = []
         self.sizes: dict[str | None, dict[Split, int]] = {}
         """By site, or under masks for None: all of them together."""
+        self.images: dict[int, int] = {}
+        self.held = 0
+        if private:
+            self.sizes = {site: {"train": MOST_IMAGES} for site in [None, *summaries]}
+            return
         reported = self._count()
         self.images = {label: int(reported.counts[label]) for label in self.task.current}
         self.held = int(reported.held)
+
+    def _enough_hold_out(self) -> bool:
+        holders = [own for own in self._summaries.values() if own.holds_out]
+        if holders and len(holders) < max(FEWEST_SITES, *(own.fewest_sites for own in holders)):
+            logger.warning(
+                "Only %d sites have images enough to hold some out, too few for a masked sum. "
+                "All images are taught, and the scores are not calibrated on this lesson.",
+                len(holders),
+            )
+            return False
+        return True
 
     def _count(self) -> ClassCounts:
         def check(site: str | None, reported: Any) -> str | None:
@@ -107,12 +134,12 @@ class RemoteSites:
         blank: Record,
         spare: int,
     ) -> tuple[Record, Absences]:
-        """Over the sites with images in the split. Under masks the others send zeros."""
-        sites = [
-            own
-            for own in self._summaries
-            if self.coordinator.rules.masked or self.sizes[own][split]
-        ]
+        """Over the sites with images in the split."""
+        if self.coordinator.rules.masked:
+            every = self._summaries.items()
+            sites = [site for site, own in every if split != "held_out" or own.holds_out]
+        else:
+            sites = [site for site in self._summaries if self.sizes[site][split]]
         return self.coordinator.add_up(
             step, sites, order, blank, lambda site, own: own.fault(self.sizes[site][split]), spare
         )
@@ -137,7 +164,7 @@ class _RemoteTransport:
     ) -> None:
         self._sites, self._split = sites, split
         self._header: dict[str, Any] = sites.header | {"task": task}
-        self._settings = federation.config.as_table()
+        self._settings = messages.stated_settings(federation.config.as_table())
         self._briefed: set[str] = set()
 
     def exchange(

@@ -3,10 +3,14 @@
 import hashlib
 import ipaddress
 import os
+import ssl
+import tempfile
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import (
@@ -14,19 +18,26 @@ from cryptography.hazmat.primitives.serialization import (
     NoEncryption,
     PrivateFormat,
     PublicFormat,
+    load_pem_private_key,
     load_pem_public_key,
 )
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
+from tppr.errors import TpprError
+from tppr.text import read_text
+
+_MAX_FILE_BYTES = 2**20
 _LIFETIME = timedelta(days=3650)
 _CLOCK_SKEW = timedelta(days=1)
 
 
 def write_private(path: Path, content: bytes) -> None:
     """The file is its owner's alone from its first byte."""
-    path.unlink(missing_ok=True)
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
+    draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
         stream.write(content)
+    draft.replace(path)
 
 
 def fingerprint(*texts: str) -> str:
@@ -99,7 +110,70 @@ def checked_identity(text: str) -> str:
 
 
 def checked_certificate(text: str) -> str:
-    return x509.load_pem_x509_certificate(text.encode()).public_bytes(Encoding.PEM).decode()
+    """One or more."""
+    return _as_pem(x509.load_pem_x509_certificates(text.encode()))
+
+
+def brought_certificates(
+    host: str, certificate: Path, key: Path, authority: Path | str
+) -> tuple[str, str, bytes]:
+    """An organisation's own, in the form of `new_certificates`, if a site would accept them.
+
+    `authority` is a file, or the text that the sites already trust.
+    """
+    chain = _certificates_in(certificate)
+    trusted = (
+        _certificates_in(authority)
+        if isinstance(authority, Path)
+        else x509.load_pem_x509_certificates(authority.encode())
+    )
+    try:
+        private = load_pem_private_key(read_text(key, _MAX_FILE_BYTES).encode(), None)
+    except (ValueError, TypeError, UnsupportedAlgorithm) as error:
+        raise TpprError(f"'{key}' is not a private key in PEM form without a password.") from error
+    if private.public_key() != chain[0].public_key():
+        raise TpprError(f"'{key}' is not the key of the first certificate in '{certificate}'.")
+    secret = private.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    brought = _as_pem(trusted), _as_pem(chain), secret
+    try:
+        _shake_hands(host, *brought)
+    except ssl.SSLError as error:
+        why = getattr(error, "verify_message", None) or error.reason
+        raise TpprError(
+            f"A site would refuse '{certificate}' for {host}: {str(why).rstrip('.')}. It must name "
+            "that host, be valid today, and lead to the root certificate given as --authority."
+        ) from error
+    return brought
+
+
+def _shake_hands(host: str, authority: str, chain: str, key: bytes) -> None:
+    """In memory, by the library that the sites use."""
+    client, server = (
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+    )
+    client.load_verify_locations(cadata=authority)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(key + chain.encode())
+        file.flush()
+        server.load_cert_chain(file.name)
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    site = client.wrap_bio(down, up, server_hostname=host)
+    for end in (site, server.wrap_bio(up, down, server_side=True)):
+        with suppress(ssl.SSLWantReadError):
+            end.do_handshake()
+    site.do_handshake()
+
+
+def _certificates_in(file: Path) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(read_text(file, _MAX_FILE_BYTES).encode())
+    except ValueError as error:
+        raise TpprError(f"'{file}' holds no certificate in PEM form.") from error
+
+
+def _as_pem(certificates: list[x509.Certificate]) -> str:
+    return "".join(own.public_bytes(Encoding.PEM).decode() for own in certificates)
 
 
 def _pem(key: ec.EllipticCurvePublicKey) -> str:

@@ -44,6 +44,8 @@ class Invitation(Document):
     host: Annotated[str, AfterValidator(checked_host)]
     port: int = Field(ge=1, le=65535)
     authority: Annotated[str, AfterValidator(credentials.checked_certificate)]
+    order_key: Hex256 | None = None
+    """Checks the operator's signature on orders. Invitations of tppr 0.1 have none."""
 
     @property
     def address(self) -> str:
@@ -51,7 +53,9 @@ class Invitation(Document):
 
     @property
     def fingerprint(self) -> str:
-        return credentials.fingerprint(self.address, self.authority)
+        return credentials.fingerprint(
+            *filter(None, [self.address, self.authority, self.order_key])
+        )
 
 
 class Request(Document):

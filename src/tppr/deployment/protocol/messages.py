@@ -15,17 +15,22 @@ from tppr.federation.new_images import Split
 from tppr.federation.task import Task
 from tppr.heads.sums import counts_fault
 from tppr.methods import all_methods
-from tppr.privacy.masks import Masking
+from tppr.privacy.masks import FEWEST_SITES, Masking
+from tppr.privacy.terms import LONGEST_CLASS_NAME, MOST_CLASSES, Terms
 from tppr.records import Record, Tensors
+from tppr.settings_files import Flat, flatten
+from tppr.storage import migrations
 from tppr.storage.documents import Hex256
 from tppr.storage.files import tensor_bytes
 from tppr.storage.model_folder import ModelCard
 
 VERSION = version("tppr")
+PROTOCOL = 1
+"""Raise it with any change to a message. A new field with a default needs no more than that."""
+OLDEST_PROTOCOL = 1
+"""The oldest that this release works with. It must include that of the release before."""
 MASKED = "masked"
 """The name of a masked reply's one tensor."""
-MOST_CLASSES = 10_000
-LONGEST_CLASS_NAME = 255
 
 PROBLEMS = {
     "images": "it cannot read its images",
@@ -35,15 +40,60 @@ PROBLEMS = {
     "withdrawal": "it has not asked to withdraw, or has lost the sums that it gave",
     "non-finite": "its reply has values that are not finite",
     "overflow": "its values overflow a masked sum",
+    "empty": "it has no images for this sum, and does not pass zeros off as a part",
+    "protocol": "it cannot read this server's protocol",
+    "settings": "it does not know this order, method or a setting; it may need a newer tppr",
+    "extra": "it lacks the privacy extra",
+    "signature": "the order is not signed with the key of its invitation; see tppr site trust",
+    "replayed": "it has seen this order, or a later one, before",
+    "nonce": "it has masked a reply under this nonce before",
+    "unpaid": "the privacy budget does not pay for this reply",
+    "rules": "it cannot read its rules",
+    "rule methods": "its rule 'methods' does not accept this method",
+    "rule encoders": "its rule 'encoders' does not accept this encoder",
+    "rule largest_epsilon": "its rule 'largest_epsilon' asks for a budget, or a smaller ε",
+    "rule largest_delta": "its rule 'largest_delta' asks for a smaller δ",
+    "rule masks_required": "its rule 'masks_required' asks for masks that hide its part",
+    "rule fewest_sites": "its rule 'fewest_sites' asks for masks among more sites",
+    "rule peers": "its rule 'peers' asks for masks among the sites that it has pinned",
     "failed": "it has failed; its own log says why",
 }
 """All that a site tells of a failure. An exception's text could hold a file's name."""
 
 
-class Header(BaseModel):
-    """Its field must stay, so that any two versions can tell that they differ."""
+class _Stated(BaseModel):
+    """These fields must stay, so that any two releases can tell whether they work together."""
 
-    version: str = Field(default_factory=lambda: VERSION, pattern=r"^[\w.+!-]{1,64}$")
+    version: str = Field(pattern=r"^[\w.+!-]{1,64}$")
+    protocol: int = Field(default=0, ge=0, lt=10**6)
+    oldest_protocol: int = Field(default=0, ge=0, lt=10**6)
+
+
+class Header(BaseModel):
+    """A reader ignores fields that it does not know."""
+
+    version: str = Field(default_factory=lambda: VERSION)
+    protocol: int = Field(default_factory=lambda: PROTOCOL)
+    oldest_protocol: int = Field(default_factory=lambda: OLDEST_PROTOCOL)
+    """A message with a field that an older reader must not ignore states a higher one."""
+
+
+def protocol_mismatch(payload: bytes) -> str | None:
+    """Ends a sentence about the writer, if the two cannot work together."""
+    theirs = _Stated.model_validate_json(payload[: payload.find(b"\n") + 1])
+    if theirs.protocol >= OLDEST_PROTOCOL and theirs.oldest_protocol <= PROTOCOL:
+        return None
+    return (
+        f"runs tppr {theirs.version} with protocol {theirs.protocol}, which does not work with "
+        f"this tppr {VERSION} and its protocol {PROTOCOL}; the older one must upgrade"
+    )
+
+
+def stated_settings(table: Flat) -> Flat:
+    """Without those that hold what their absence implies, since an older site would refuse them."""
+    flat = flatten(table)
+    implied = migrations.implied_by({"method": flat["method"]})
+    return {key: value for key, value in flat.items() if (key, value) not in implied.items()}
 
 
 class Survey(Header):
@@ -55,6 +105,9 @@ class Survey(Header):
     number: int
     jobs: list[Hex256]
     """The model's lessons so far. What the site gave to any other has not counted."""
+    masked: bool = False
+    terms: Terms | None = None
+    """Of a lesson under a privacy budget. Its one other order is a `Round`."""
 
 
 class Summed(Header):
@@ -70,6 +123,8 @@ class InLesson(Summed):
     """The fingerprints of the sites that take part."""
     aliases: dict[str, str] = Field(default_factory=dict)
     """Today's class by a former name."""
+    holds_out: bool = True
+    """False if too few sites could hold images out for a masked sum over those."""
 
 
 class Count(InLesson):
@@ -113,6 +168,8 @@ class Deliver(Header):
 
     kind: Literal["deliver"] = "deliver"
     card: ModelCard
+    to_score: bool = False
+    """Whether the reply is to say `can_score`."""
 
 
 class Score(Summed):
@@ -130,16 +187,23 @@ class DataSummary(BaseModel):
     classes: list[Annotated[str, Field(max_length=LONGEST_CLASS_NAME)]] = Field(
         max_length=MOST_CLASSES
     )
-    """Of the site's new images, in their order. Empty if it has none."""
+    """Of the site's new images, in their order. Empty if it has none. Under a budget, the
+    declared ones."""
     fingerprint: Hex256
-    """Changes with those images. It is keyed, so it tells nothing else about them."""
+    """Changes with those images. It is keyed, so it tells nothing else about them. Under a budget
+    it changes with the source's path instead."""
     withdraws: bool = False
+    holds_out: bool = False
+    """Under masks only: whether it has images enough to hold some out."""
+    fewest_sites: int = FEWEST_SITES
+    """That it asks for in a sum over those."""
 
 
 class Reply(Header):
     problem: str | None = None
     """A key of `PROBLEMS`."""
     summary: DataSummary | None = None
+    can_score: bool = False
 
 
 @dataclass(frozen=True)

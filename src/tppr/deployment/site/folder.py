@@ -1,5 +1,6 @@
 """A site's folder: its keys, its invitation, and the model that it was sent."""
 
+from importlib import resources
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -14,6 +15,7 @@ from tppr.deployment.protocol.membership import (
     read_document,
 )
 from tppr.errors import TpprError
+from tppr.storage.files import exclusive, write_atomically
 
 _WITHDRAWS = "withdraws"
 
@@ -27,6 +29,8 @@ class SiteFolder:
         self.invitation = read_document(Invitation, self.path / "invitation.json")
         self.model = self.path / "model"
         self.run = self.path / "run"
+        self.rules = self.path / "rules.toml"
+        self.sent_log = self.path / "sent.log"
 
     @classmethod
     def create(cls, path: Path, invitation_file: Path, name: str) -> "SiteFolder":
@@ -35,17 +39,27 @@ class SiteFolder:
         except ValueError as error:
             raise TpprError(f"Bad --name {name!r}: {error}.") from error
         invitation = read_document(Invitation, invitation_file)
-        private, public = credentials.new_identity()
-        mask_key = X25519PrivateKey.generate()
-        request = Request(
-            name=name, identity=public, mask_key=mask_key.public_key().public_bytes_raw().hex()
-        )
         with new_private_folder(path) as folder:
-            write_private(folder / "identity.key", private)
-            write_private(folder / "mask.key", mask_key.private_bytes_raw())
-            (folder / "invitation.json").write_bytes(invitation.to_json())
-            (folder / "request.json").write_bytes(request.to_json())
+            _new_keys(folder, name)
+            _keep(folder, invitation)
         return cls(path)
+
+    def trust(self, invitation_file: Path) -> None:
+        """Take the operator's new address, certificate or key for orders. All else stays."""
+        self.invitation = read_document(Invitation, invitation_file)
+        _keep(self.path, self.invitation)
+
+    def renew_keys(self) -> None:
+        with exclusive(self.run, known_as=self.path):
+            self.request = _new_keys(self.path, self.request.name)
+
+    def order_key(self) -> str:
+        if self.invitation.order_key is None:
+            raise TpprError(
+                "This site's invitation has no key to check orders with. Get today's "
+                f"invitation.json from the operator, and run: tppr site trust {self.path} FILE"
+            )
+        return self.invitation.order_key
 
     @property
     def withdraws(self) -> bool:
@@ -64,3 +78,20 @@ class SiteFolder:
             return X25519PrivateKey.from_private_bytes((self.path / "mask.key").read_bytes())
         except ValueError as error:
             raise TpprError(f"'{self.path / 'mask.key'}' is damaged.") from error
+
+
+def _new_keys(folder: Path, name: str) -> Request:
+    (private, public), mask_key = credentials.new_identity(), X25519PrivateKey.generate()
+    request = Request(
+        name=name, identity=public, mask_key=mask_key.public_key().public_bytes_raw().hex()
+    )
+    write_private(folder / "identity.key", private)
+    write_private(folder / "mask.key", mask_key.private_bytes_raw())
+    write_atomically(folder / "request.json", request.to_json())
+    return request
+
+
+def _keep(folder: Path, invitation: Invitation) -> None:
+    write_atomically(folder / "invitation.json", invitation.to_json())
+    if not (rules := folder / "rules.toml").exists():
+        write_atomically(rules, (resources.files(__package__) / rules.name).read_bytes())

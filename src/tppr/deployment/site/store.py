@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError
 
 from tppr.errors import TpprError
-from tppr.heads.sums import Sums
-from tppr.records import Tensors, Total
+from tppr.heads.sums import NoisySums, Sums
+from tppr.records import Record, Tensors, Total
 from tppr.storage.files import tensor_bytes, write_atomically
 
 _FORMAT = {"format_version": "1"}
@@ -47,16 +47,16 @@ class SiteStore:
         """So that the site can withdraw them when its images are gone."""
         _write(self._folder / job / "given.safetensors", sums.to_tensors())
 
-    def given(self, rows_by_job: Mapping[str, Sequence[int | None]], row_count: int) -> Sums:
+    def given(self, rows_by_job: Mapping[str, Sequence[int | None]], row_count: int) -> Record:
         total = Total()
         for job, rows in rows_by_job.items():
             if not (file := self._folder / job / "given.safetensors").is_file():
                 raise TpprError(f"'{file}' is missing. Restore it from a backup.")
-            sums = Sums.from_tensors(_read(file))
-            places = [place for place, row in enumerate(rows) if row is not None]
-            kept = Sums(sums.counts[places], sums.class_sums[places], sums.second_moment)
+            tensors = _read(file)
+            sums = (NoisySums if "sum_variances" in tensors else Sums).from_tensors(tensors)
+            kept = sums.rows([place for place, row in enumerate(rows) if row is not None])
             total.add(kept.spread([row for row in rows if row is not None], row_count))
-        return Sums.from_tensors(total.result().to_tensors())
+        return total.result()
 
     def memory(self, jobs: Sequence[str], job: str, round_index: int) -> Tensors:
         """As it was before this round, however often the round has been tried."""

@@ -1,4 +1,4 @@
-"""Commands for a federation across hosts: the operator's, and a site's."""
+"""The operator's commands for a federation across hosts."""
 
 import json
 import signal
@@ -20,10 +20,8 @@ if TYPE_CHECKING:
     from tppr.deployment.operator.folder import FederationFolder
 
 federation = typer.Typer(no_args_is_help=True, help="Run a federation across hosts.")
-site = typer.Typer(no_args_is_help=True, help="Take part in such a federation.")
 
 Federation = Annotated[Path, typer.Argument(metavar="FEDERATION", help="The operator's folder.")]
-Site = Annotated[Path, typer.Argument(metavar="SITE", help="The site's folder of keys and state.")]
 Style = Annotated[Literal["table", "json"], FORMAT]
 Timeout = Annotated[
     int, typer.Option(metavar="SECONDS", min=1, max=7 * 86400, help="For a site's every step.")
@@ -34,11 +32,19 @@ Quorum = Annotated[
 ]
 Masked = Annotated[bool, typer.Option("--masked", help="Let the server see only the sites' total.")]
 
+Certificate = Annotated[
+    Path | None, flag("FILE", "The organisation's own certificate, then its chain, as PEM.")
+]
+Key = Annotated[Path | None, flag("FILE", "That certificate's private key.")]
+Authority = Annotated[
+    Path | None, flag("FILE", "The root certificate that the sites are to trust.")
+]
+
 _TIMEOUT = 900
 
 
 @contextmanager
-def _until_stopped() -> Iterator[None]:
+def until_stopped() -> Iterator[None]:
     """For a service, Ctrl-C and SIGTERM are the ordinary way to end."""
     from tppr.cli.display import showing_progress
 
@@ -56,7 +62,7 @@ def _federation(folder: Path) -> "FederationFolder":
     return FederationFolder(folder)
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     typer.echo(printable(text))
 
 
@@ -65,13 +71,48 @@ def create_federation(
     folder: Federation,
     host: Annotated[str, flag("NAME", "The DNS name or IP address that the sites will dial.")],
     port: Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="And the port.")] = 8443,
+    certificate: Certificate = None,
+    key: Key = None,
+    authority: Authority = None,
 ) -> None:
     """Make the certificates, and the invitation for the sites."""
-    from tppr.deployment.operator.folder import FederationFolder
+    from tppr.deployment.operator.folder import Brought, FederationFolder
 
-    invitation = FederationFolder.create(folder, host, port).invitation
-    _say(f"Send {folder / 'invitation.json'} to each site.")
-    _say(f"The federation's fingerprint: {invitation.fingerprint}")
+    brought = Brought(certificate, key, authority)
+    invitation = FederationFolder.create(folder, host, port, brought).invitation
+    say(f"Send {folder / 'invitation.json'} to each site.")
+    say(f"The federation's fingerprint: {invitation.fingerprint}")
+
+
+@federation.command()
+def renew(
+    folder: Federation,
+    certificate: Certificate = None,
+    key: Key = None,
+    authority: Authority = None,
+    host: Annotated[str | None, flag("NAME", "Another name or address to dial.")] = None,
+    port: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=65535, help="Or port.")
+    ] = None,
+    order_key: Annotated[
+        bool, typer.Option("--order-key", help="Replace the key that signs orders instead.")
+    ] = False,
+) -> None:
+    """Replace the server's certificate. The model and the admitted sites stay."""
+    from tppr.deployment.operator.folder import Brought
+
+    home = _federation(folder)
+    before = home.invitation.fingerprint
+    if order_key:
+        home.renew_order_key()
+    if not order_key or any([certificate, key, authority, host, port]):
+        home.renew_certificate(host, port, Brought(certificate, key, authority))
+        say("The certificate is in use from the next 'tppr federation start'.")
+    if home.invitation.fingerprint == before:
+        say("The sites need to do nothing.")
+        return
+    say(f"Send {folder / 'invitation.json'} to each site, for: tppr site trust SITE FILE")
+    say(f"The federation's fingerprint: {home.invitation.fingerprint}")
 
 
 @federation.command()
@@ -82,7 +123,7 @@ def start(
     ] = None,
 ) -> None:
     """Run Flower's SuperLink behind nginx, until stopped."""
-    with _until_stopped():
+    with until_stopped():
         from tppr.deployment.flower import hosting
 
         hosting.serve(_federation(folder), listen)
@@ -99,7 +140,7 @@ def admit(
 
     with showing_progress():
         admitted = hosting.admit(_federation(folder), request)
-    _say(f"Admitted '{admitted.name}'. The site's fingerprint: {admitted.fingerprint}")
+    say(f"Admitted '{admitted.name}'. The site's fingerprint: {admitted.fingerprint}")
 
 
 @federation.command()
@@ -112,7 +153,7 @@ def revoke(
 
     with showing_progress():
         hosting.revoke(_federation(folder), name)
-    _say(f"Revoked '{name}'.")
+    say(f"Revoked '{name}'.")
 
 
 @federation.command()
@@ -125,9 +166,9 @@ def sites(folder: Federation, style: Style = "table") -> None:
         typer.echo(json.dumps(list(map(asdict, found)), indent=2))
         return
     for own in found:
-        _say(f"{own.status:8} {own.fingerprint}  {own.name}")
+        say(f"{own.status:8} {own.fingerprint}  {own.name}")
     if not found:
-        _say("No site is admitted yet.")
+        say("No site is admitted yet.")
 
 
 @federation.command()
@@ -142,6 +183,9 @@ def learn(
     device: options.Device = None,
     window: options.Window = None,
     assignments: options.Assignments = None,
+    epsilon: options.Epsilon = None,
+    delta: options.Delta = None,
+    class_names: options.ClassNames = None,
     timeout: Timeout = _TIMEOUT,
     quorum: Quorum = None,
     masked: Masked = False,
@@ -168,7 +212,7 @@ def learn(
     )
     home, rules = _federation(folder), Rules(timeout, quorum, masked)
     with showing_progress(), coordinating(home, rules) as coordinator:
-        across_hosts.learn(home.model, coordinator, settings)
+        across_hosts.learn(home.model, coordinator, settings, epsilon, delta, class_names)
     print_model(tppr.info(home.model))
 
 
@@ -193,70 +237,7 @@ def evaluate(
     if style == "json":
         typer.echo(json.dumps(asdict(result), indent=2))
         return
-    _say(f"Accuracy: {result.accuracy:.1f} % of {result.images} images")
+    say(f"Accuracy: {result.accuracy:.1f} % of {result.images} images")
     for heading, scores in {"Class": result.per_class, "Site": result.per_site}.items():
         if scores:
             plain_console().print(scores_table(heading, scores))
-
-
-@site.command("create")
-def create_site(
-    folder: Site,
-    invitation: Annotated[Path, flag("FILE", "The operator's invitation.json.")],
-    name: Annotated[str | None, flag("TEXT", "The site's name. By default, its folder's.")] = None,
-) -> None:
-    """Make the site's keys, and its request to be admitted."""
-    from tppr.deployment.site.folder import SiteFolder
-
-    made = SiteFolder.create(folder, invitation, folder.resolve().name if name is None else name)
-    _say(f"Send {folder / 'request.json'} to the operator of {made.invitation.address}.")
-    _say(f"The federation's fingerprint: {made.invitation.fingerprint}")
-    _say(f"The site's fingerprint: {made.request.fingerprint}")
-
-
-@site.command()
-def withdraw(
-    folder: Site,
-    cancel: Annotated[bool, typer.Option("--cancel", help="Take part again.")] = False,
-) -> None:
-    """Bring no more images, and have all that this site gave taken out of the model."""
-    from tppr.deployment.site.folder import SiteFolder
-
-    SiteFolder(folder).withdraws = not cancel
-    _say(
-        "This site takes part again."
-        if cancel
-        else "The operator's next 'tppr federation learn' takes this site's part out of the model, "
-        "and sees that part unmasked. Keep 'tppr site join' running until then."
-    )
-
-
-@site.command()
-def join(
-    folder: Site,
-    source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="The site's images, read anew for each task.")
-    ],
-    held_out: Annotated[str | None, flag("SOURCE", "Other images, to evaluate on.")] = None,
-    backbone: Annotated[
-        str | None, flag("NAME_OR_FOLDER", "Where this host has the federation's backbone.")
-    ] = None,
-    device: options.Device = None,
-    min_count: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Withhold classes of fewer new images.")
-    ] = 1,
-    read: options.Read = None,
-) -> None:
-    """Take part in every task, until stopped. The model arrives in SITE/model."""
-    with _until_stopped():
-        from tppr.deployment.flower import supernode
-        from tppr.deployment.site.folder import SiteFolder
-        from tppr.deployment.site.worker import SiteOptions, SiteWorker
-        from tppr.inference.across_hosts import score_at_site
-
-        home = SiteFolder(folder)
-        own = SiteOptions(
-            source, held_out, backbone, device or "auto", min_count, options.given_read(read)
-        )
-        own.check()
-        supernode.attend(home, SiteWorker(home, own, score_at_site).handle)

@@ -1,0 +1,177 @@
+"""What a site brings to a lesson: its images, cut down by its own rules."""
+
+import hmac
+import json
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from tppr.assembly import Federation
+from tppr.config import Config, Setup, defaults_behind, resolve, validate
+from tppr.data.names import ClassIndex
+from tppr.data.sources import open_source
+from tppr.data.streams import ImageStream
+from tppr.deployment.protocol.messages import DataSummary, Survey
+from tppr.deployment.site.folder import SiteFolder
+from tppr.deployment.site.problems import Problem, reported_as
+from tppr.deployment.site.rules import SiteRules
+from tppr.deployment.site.store import SiteStore
+from tppr.devices import pick_device
+from tppr.encoders.files import pinned_to
+from tppr.errors import TpprError, name_some
+from tppr.federation.new_images import hold_out, read_new_images
+from tppr.privacy.noise import images_needed, require_extra
+from tppr.privacy.private_site import Holdings, PrivateSite
+from tppr.privacy.spending import Spending
+from tppr.privacy.terms import Terms
+from tppr.settings_files import flatten
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SiteOptions:
+    """What the site decides for itself, whatever the server says."""
+
+    source: str
+    held_out: str | None = None
+    backbone: str | None = None
+    device: str = "auto"
+    min_count: int = 1
+    read: Mapping[str, Any] = field(default_factory=dict)
+
+    def sources(self) -> list[str]:
+        """An emptied folder is no fault: a site may delete what it has taught."""
+        path = Path(self.source)
+        emptied = path.is_dir() and not any(own.is_file() for own in path.rglob("[!.]*"))
+        return [] if emptied else [self.source]
+
+    def check(self) -> None:
+        """Now, and not when the operator starts a task."""
+        pick_device(validate(Setup, {"device": self.device, "min_count": self.min_count}).device)
+        for source in filter(None, [*self.sources(), self.held_out]):
+            with open_source(source, maybe_one_class=True, read=self.read):
+                pass
+
+
+def site_config(
+    settings: Mapping[str, Any], options: SiteOptions, rules: SiteRules
+) -> Config[Setup]:
+    """The server's settings under the site's own, if its rules accept them."""
+    stated = flatten(settings)  # of an older release, or without what an older one would not know
+    least = max(options.min_count, rules.written.fewest_images, stated["min_count"])
+    own = {"device": options.device, "min_count": least}
+    own |= {"backbone": options.backbone} if options.backbone else {}
+    with reported_as("settings"):
+        config = resolve(Setup, defaults_behind(stated), stated | own, flags={})
+    rules.check_model(config.general.method, config.general.backbone)
+    return config
+
+
+def assemble(config: Config[Setup], sha256: str, private: bool = False) -> Federation:
+    with reported_as("backbone"):
+        pinned = pinned_to(config.general.backbone, sha256)
+        federation = Federation(config, serves=False, pinned=pinned, private=private)
+        if federation.backbone.sha256 != sha256:
+            name = federation.backbone.name
+            raise TpprError(f"The backbone '{name}' has other weights than the server's.")
+    return federation
+
+
+class Material:
+    """Reading it sends nothing, and spends no budget."""
+
+    def __init__(
+        self,
+        survey: Survey,
+        taught_elsewhere: list[int],
+        folder: SiteFolder,
+        options: SiteOptions,
+        rules: SiteRules,
+        resources: ExitStack,
+    ) -> None:
+        self.survey, self.rules, terms = survey, rules, survey.terms
+        self._folder, self._options, self._resources = folder, options, resources
+        config = site_config(survey.settings, options, rules)
+        rules.check_lesson(config.general.method, terms.budget if terms else None, survey.masked)
+        if terms:
+            with reported_as("extra"):
+                require_extra()
+        self.federation = assemble(config, survey.backbone_sha256, private=bool(terms))
+        self.stream: ImageStream | None = None
+        """The new images of a plain lesson. Their labels are places in the summary's classes."""
+        self.private: PrivateSite | None = None
+        self._withdraws, spending = folder.withdraws, Spending(folder.path / "budget")
+        self.summary = (
+            self._under_budget(terms, spending)
+            if terms
+            else self._plain(taught_elsewhere, spending)
+        )
+
+    def _plain(self, taught_elsewhere: list[int], spending: Spending) -> DataSummary:
+        setup, method = self.federation.config.general, self.federation.method
+        taught = SiteStore(self._folder.path / "lessons").taught(self.survey.jobs)
+        if spent := spending.marks()[:, 0].tolist():
+            logger.warning("A lesson without noise gets no image that has spent a privacy budget.")
+        self.stream, names = self._read(taught.union(taught_elsewhere, spent), setup)
+        digests = self.stream.digests.tolist() if self.stream else []
+        logger.info("Bringing %d new images of %d classes.", len(digests), len(names))
+        summary = self._summary(
+            names, [names, digests, self.stream and self.stream.labels.tolist()]
+        )
+        if self.survey.masked and self.stream and not method.calibrates_itself:
+            _, kept = hold_out(self.stream.labels, setup.min_count, setup.seed, self.survey.number)
+            summary.holds_out = kept < len(self.stream)
+            summary.fewest_sites = self.rules.fewest_sites
+        return summary
+
+    def _under_budget(self, terms: Terms, spending: Spending) -> DataSummary:
+        """The summary repeats what the server said: it tells nothing of the images."""
+        if self._withdraws or not terms.classes:
+            return self._summary([], None)
+        setup, rules = self.federation.config.general, self.rules
+        stream, names = self._read(set(), setup.model_copy(update={"min_count": 1}))
+        holdings = Holdings(
+            self._options.source, stream, names, rules.groups, rules.written.classes
+        )
+        self.private = site = PrivateSite(
+            holdings, terms, self.federation, spending, self.survey.jobs
+        )
+        if not site.repeats:
+            logger.info(
+                "Bringing %d new images under %s. Over k sites, a class needs about %d times √k.",
+                *(sum(site.counts), terms.budget),
+                images_needed(terms.budget, 1, site.images_per_unit),
+            )
+        return self._summary(terms.classes, site.question)
+
+    def _read(self, taught: set[int], setup: Setup) -> tuple[ImageStream | None, list[str]]:
+        options = self._options
+        with reported_as("images"):
+            sources = [] if self._withdraws else options.sources()
+            new = read_new_images(
+                sources, ClassIndex(), taught, setup, self._resources, None, options.read
+            )
+        shared = dict(zip(new.class_names, self.rules.shared(new.class_names), strict=True))
+        if withheld := [name for name, is_shared in shared.items() if not is_shared]:
+            logger.warning("The rule 'classes' withholds: %s", name_some(withheld))
+        if (stream := new.sites.get(0)) is None or len(withheld) == len(shared):
+            return None, []
+        kept = torch.tensor(list(shared.values()))
+        stream = replace(stream, labels=(kept.cumsum(0) - 1)[stream.labels])[kept[stream.labels]]
+        return stream, [name for name, is_shared in shared.items() if is_shared]
+
+    def _summary(self, classes: list[str], content: object) -> DataSummary:
+        secret = self._folder.mask_key().private_bytes_raw()
+        key = hmac.digest(secret, b"tppr fingerprint", "sha256")
+        fingerprint = hmac.digest(key, json.dumps(content).encode(), "sha256").hex()
+        try:
+            return DataSummary(classes=classes, fingerprint=fingerprint, withdraws=self._withdraws)
+        except ValidationError as error:
+            raise Problem("classes") from error

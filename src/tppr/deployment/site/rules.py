@@ -1,0 +1,162 @@
+"""A site's own rules, from a file that only the site writes."""
+
+import difflib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field
+
+from tppr import hub
+from tppr.config import validate
+from tppr.data.names import ClassIndex
+from tppr.deployment.protocol.membership import Request, read_document
+from tppr.deployment.site.problems import Problem
+from tppr.errors import TpprError
+from tppr.methods import all_methods, find_method
+from tppr.privacy.groups import MOST_PER_GROUP, Groups
+from tppr.privacy.masks import FEWEST_SITES, Masking
+from tppr.settings import Section
+from tppr.settings_files import read_file
+from tppr.storage.model_folder import Budget
+
+
+def _as_texts(value: object) -> object:
+    """One name needs no brackets, and a class called 7 no quotation marks."""
+    values = value if isinstance(value, list) else [value]
+    return [str(own) if type(own) is int else own for own in values]
+
+
+Names = Annotated[list[str] | None, BeforeValidator(_as_texts)]
+
+
+class Written(Section):
+    """The file's keys. None means that there is no such rule."""
+
+    methods: Names = None
+    encoders: Names = None
+    largest_epsilon: float | None = Field(default=None, gt=0)
+    largest_delta: float = Field(default=1e-5, gt=0, lt=1)
+    groups: str | None = None
+    most_per_group: int | None = Field(default=None, ge=1, le=MOST_PER_GROUP)
+    masks_required: bool = False
+    fewest_sites: int | None = Field(default=None, ge=FEWEST_SITES)
+    peers: Names = None
+    fewest_images: int = Field(default=1, ge=1)
+    classes: Names = None
+
+
+_NEEDS = {
+    "largest_delta": "largest_epsilon",
+    "groups": "most_per_group",
+    "most_per_group": "groups",
+}
+
+
+@dataclass(frozen=True)
+class SiteRules:
+    written: Written
+    peers: list[Request]
+    groups: Groups | None
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        """Files that it names lie beside it. A file with a fault allows nothing."""
+        flat = read_file(file) if file.exists() else {}
+        for key in flat:
+            if key not in Written.model_fields:
+                close = difflib.get_close_matches(key, Written.model_fields, n=1)
+                hint = f"Did you mean '{close[0]}'?" if close else "See docs/privacy.md."
+                raise TpprError(f"'{file}' has an unknown rule '{key}'. {hint}")
+        for key, other in [*_NEEDS.items(), ("groups", "largest_epsilon")]:
+            if key in flat and other not in flat:
+                raise TpprError(f"'{file}': the rule '{key}' needs the rule '{other}'.")
+        try:
+            written = validate(Written, flat)
+            for name in written.methods or []:
+                find_method(name.strip().lower())
+            peers = [read_document(Request, file.parent / own) for own in written.peers or []]
+            groups = None
+            if written.groups is not None and written.most_per_group:
+                groups = Groups.read(file.parent / written.groups, written.most_per_group)
+        except TpprError as error:
+            raise TpprError(f"'{file}': {error}") from error
+        return cls(written, peers, groups)
+
+    def lines(self) -> list[str]:
+        """The rules in force, for people."""
+        stated = self.written.model_dump(exclude_unset=True)
+        if self.peers:
+            stated["peers"] = [f"{own.name} ({own.fingerprint})" for own in self.peers]
+        return [
+            f"{key} = {', '.join(value) if isinstance(value, list) else value}"
+            for key, value in stated.items()
+        ]
+
+    @property
+    def fewest_sites(self) -> int:
+        return self.written.fewest_sites or FEWEST_SITES
+
+    def shared(self, class_names: list[str]) -> list[bool]:
+        listed = None if self.written.classes is None else ClassIndex(self.written.classes)
+        return [listed is None or listed.find(name) is not None for name in class_names]
+
+    def check_model(self, method: str, encoder: str) -> None:
+        """Before anything is downloaded."""
+        methods, encoders = self.written.methods, self.written.encoders
+        if methods is not None and method not in (own.strip().lower() for own in methods):
+            raise _broken("methods", f"The server asks for {method!r}.")
+        if encoders is not None and not any(_is_encoder(encoder, own) for own in encoders):
+            raise _broken("encoders", f"The server asks for {encoder!r}.")
+
+    def check_lesson(self, method: str, budget: Budget | None, masked: bool) -> None:
+        self.check_budget(budget)
+        if rule := self._rule_for_masks:
+            if not masked:
+                raise _broken(rule, "The server asks for numbers without masks.")
+            if all_methods()[method].exposes_sites:
+                raise _broken(rule, f"Masks do not hide a site's part under {method}.")
+
+    def check_budget(self, budget: Budget | None) -> None:
+        if (largest := self.written.largest_epsilon) is None:
+            return
+        if budget is None:
+            raise _broken("largest_epsilon", "The server asks for numbers without noise.")
+        if budget.epsilon > largest:
+            raise _broken("largest_epsilon", f"The server asks for {budget}.")
+        if budget.delta > self.written.largest_delta:
+            raise _broken("largest_delta", f"The server asks for {budget}.")
+
+    def check_masking(self, masking: Masking | None, own_key: str) -> None:
+        if masking is None:
+            if rule := self._rule_for_masks:
+                raise _broken(rule, "The server asks for numbers without masks.")
+            return
+        if len(masking.keys) < self.fewest_sites:
+            raise _broken("fewest_sites", f"The sum has {len(masking.keys)} sites.")
+        pinned = {own_key, *(peer.mask_key for peer in self.peers)}
+        if self.written.peers is not None and (others := masking.keys - pinned):
+            raise _broken("peers", f"The sum has the mask key {min(others)}.")
+
+    @property
+    def _rule_for_masks(self) -> str | None:
+        """Without masks a site is alone in its sum, so two more rules need them."""
+        written = self.written
+        wanting = {
+            "masks_required": written.masks_required,
+            "fewest_sites": written.fewest_sites,
+            "peers": written.peers is not None,
+        }
+        return next((rule for rule, wants in wanting.items() if wants), None)
+
+
+def _is_encoder(asked: str, allowed: str) -> bool:
+    """A name allows every revision, unless it has one."""
+    allowed = allowed.strip()
+    if Path(asked).is_absolute():
+        return Path(asked).resolve() == Path(allowed).expanduser().resolve()
+    return allowed.casefold() in (asked.casefold(), hub.split_revision(asked)[0].casefold())
+
+
+def _broken(rule: str, detail: str) -> Problem:
+    return Problem(f"rule {rule}", f"{detail} The rule '{rule}' forbids that.")

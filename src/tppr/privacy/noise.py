@@ -1,0 +1,99 @@
+"""The Gaussian mechanism on a site's counts, class sums and second moment.
+
+One image adds 1 to one count, at most unit length to one class's sum, and at most 1 to the second
+moment's Frobenius norm. The three share the budget by splitting 1/σ², which makes them one Gaussian
+release of sensitivity 1 (Dong, Roth and Su, arXiv 1905.02383). dp-accounting gives the exact σ for
+that (Balle and Wang, ICML 2018).
+"""
+
+import math
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tppr.errors import TpprError
+from tppr.heads.sums import NoisySums, Sums, pack
+from tppr.storage.model_folder import Budget
+
+# Of the counts, the class sums and the second moment. Chosen on validation images.
+_SHARES = 0.05, 0.75, 0.2
+# Noise on floats can betray the value by its last bits (Mironov, CCS 2012). So values are rounded
+# to these steps, and get OpenDP's exact discrete Gaussian. Masked sums keep such steps exactly.
+_STEP = 2.0**-30
+# Covers that rounding, and the single precision of a feature's length.
+_MARGIN = 1.0001
+# A count passes a site's least by so many deviations, or its class is withheld. A class that is too
+# small then slips through once in a billion times.
+_SURE = 6.0
+# On validation images, accuracy fell off below so many images for each unit of a sum's noise.
+_IMAGES_PER_DEVIATION = 25
+
+
+class Deviations(NamedTuple):
+    """Of the noise in each number."""
+
+    counts: float
+    class_sums: float
+    second_moment: float
+    """On its diagonal. An entry off it stands for two, and so needs half the variance."""
+
+
+def require_extra() -> None:
+    if not (find_spec("dp_accounting") and find_spec("opendp")):
+        raise TpprError(
+            "A privacy budget needs the privacy extra. "
+            "In tppr's folder, run: pip install '.[privacy]'"
+        )
+
+
+def deviations(budget: Budget, images_per_unit: int = 1) -> Deviations:
+    require_extra()
+    from dp_accounting import get_sigma_gaussian
+
+    sigma = _MARGIN * images_per_unit * get_sigma_gaussian(budget.epsilon, budget.delta)
+    return Deviations(*(sigma / math.sqrt(share) for share in _SHARES))
+
+
+def images_needed(budget: Budget, sites: int, images_per_unit: int = 1) -> int:
+    """In a class, over all sites of a lesson, for its mean to stand out from their noise."""
+    noise = deviations(budget, images_per_unit).class_sums * math.sqrt(sites)
+    return math.ceil(_IMAGES_PER_DEVIATION * noise)
+
+
+def noisy_sums(
+    counts: Tensor, sums_of: Callable[[Tensor], Sums], noise: Deviations, min_count: int = 1
+) -> NoisySums:
+    """`sums_of` gives the exact sums over the images of the classes that it is told to share.
+
+    `min_count` is judged by the noisy counts: a test of the true ones would not be paid for.
+    """
+    counts = _gaussian(counts.double(), noise.counts)
+    shared = (counts >= min_count + _SURE * noise.counts) | (min_count == 1)
+    exact = sums_of(shared)
+    moment = exact.second_moment.double().clone()
+    on_diagonal = pack(torch.eye(exact.class_sums.shape[1], dtype=torch.bool))
+    moment[on_diagonal] = _gaussian(moment[on_diagonal], noise.second_moment)
+    moment[~on_diagonal] = _gaussian(moment[~on_diagonal], noise.second_moment / math.sqrt(2))
+    variances = (torch.tensor(noise, dtype=torch.float64) ** 2 / _STEP).ceil() * _STEP
+    return NoisySums(
+        counts.where(shared, 0),
+        _gaussian(exact.class_sums, noise.class_sums).where(shared[:, None], 0),
+        moment,
+        variances[0] * shared,
+        variances[1] * shared,
+        variances[2],
+    )
+
+
+def _gaussian(values: Tensor, deviation: float) -> Tensor:
+    """OpenDP draws from a cryptographic generator that the operating system seeds."""
+    import opendp.prelude as dp
+
+    dp.enable_features("contrib")
+    whole_numbers = dp.vector_domain(dp.atom_domain(T="i64"))
+    release = dp.m.make_gaussian(whole_numbers, dp.l2_distance(T="f64"), deviation / _STEP)
+    steps = release((values / _STEP).round().long().flatten().numpy())
+    return torch.tensor(steps, dtype=torch.float64).view(values.shape) * _STEP

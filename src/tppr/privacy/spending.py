@@ -1,0 +1,104 @@
+"""A site's record of the images that have spent their budget, and of the noisy sums they gave.
+
+It stays with the images: its hashes would tell which of them were taught.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tppr.errors import TpprError
+from tppr.heads.sums import NoisySums
+from tppr.records import prefixed, under
+from tppr.storage.documents import Document, Hex256
+from tppr.storage.files import tensor_bytes, write_atomically
+
+
+class Receipt(Document):
+    question: Hex256
+    """Names the source and the terms that the sums answer."""
+    jobs: list[Hex256]
+    """The lessons that they were given to."""
+    shares: dict[str, float]
+    """What they took of each group's budget."""
+
+
+@dataclass(frozen=True)
+class Release:
+    file: Path
+    receipt: Receipt
+    marks: Tensor
+    """(images, 2): a hash of each image's pixels, and one of its file."""
+
+    def sums(self) -> NoisySums:
+        with _reading(self.file):
+            tensors = safetensors.torch.load(self.file.read_bytes())
+            return NoisySums.from_tensors(under("sums", tensors))
+
+    def given_to(self, job: str) -> None:
+        if job not in self.receipt.jobs:
+            sums = self.sums()
+            self.receipt.jobs.append(job)
+            self.save(sums)
+
+    def save(self, sums: NoisySums) -> None:
+        tensors = prefixed("sums", sums.to_tensors()) | {"marks": self.marks}
+        metadata = {"receipt": self.receipt.model_dump_json()}
+        write_atomically(self.file, tensor_bytes(tensors, metadata))
+
+
+class Spending:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.releases = list(map(_read, sorted(folder.glob("*.safetensors"))))
+        self.shares = Counter[str]()
+        """Of each group's budget: what is spent, and what the lesson at hand is about to spend."""
+        for release in self.releases:
+            self.shares.update(release.receipt.shares)
+
+    def marks(self, jobs: Collection[str] | None = None) -> Tensor:
+        """Of all spent images, or of those in these lessons."""
+        chosen = (own for own in self.releases if jobs is None or _is_in(own, jobs))
+        return torch.cat([torch.zeros(0, 2).long(), *(own.marks for own in chosen)])
+
+    def to_repeat(self, question: str, jobs: Collection[str]) -> Release | None:
+        """An answer that was given before, but is no part of the model that these lessons made."""
+        answers = (own for own in self.releases if own.receipt.question == question)
+        return next((own for own in answers if not _is_in(own, jobs)), None)
+
+    def add(self, receipt: Receipt, marks: Tensor, sums: NoisySums) -> Release:
+        """On disk before the sums leave, so that no failure can bring fresh noise."""
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        name = f"{receipt.jobs[0][:16]}-{receipt.question[:16]}-{len(self.releases)}.safetensors"
+        release = Release(self.folder / name, receipt, marks)
+        release.save(sums)
+        self.releases.append(release)
+        return release
+
+
+def _is_in(release: Release, jobs: Collection[str]) -> bool:
+    return any(job in jobs for job in release.receipt.jobs)
+
+
+def _read(file: Path) -> Release:
+    with _reading(file), safe_open(file, "pt") as stored:
+        receipt = Receipt.from_json(stored.metadata()["receipt"], file)
+        return Release(file, receipt, stored.get_tensor("marks").clone())
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, KeyError, TypeError) as error:
+        raise TpprError(
+            f"'{file}' is damaged, so it is not known which images have spent their privacy "
+            "budget. Restore it from a backup."
+        ) from error

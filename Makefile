@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-EXTRAS := dev,dicom,diffusion,flower,onnx,privacy,serve
+EXTRAS := cluster,dev,dicom,diffusion,flower,onnx,privacy,serve
 LOWEST ?= .venv-lowest
 
 .PHONY: install demo test test-deploy test-slow test-lowest nginx lint

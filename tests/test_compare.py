@@ -2,15 +2,15 @@ import csv
 import json
 import os
 import signal
-import subprocess
 from statistics import fmean, stdev
 
+import loky
 import pytest
 import tomli_w
+import torch
 from helpers import files_of, stop_at_write
 
 import tppr
-from tppr.experiments import jobs
 from tppr.storage.files import exclusive
 
 
@@ -124,26 +124,27 @@ def test_a_dry_run_lists_the_rows_and_writes_nothing(tppr_command, tmp_path):
 
 
 def test_runs_side_by_side_share_the_cores_and_outlive_a_killed_one(grid, tmp_path, monkeypatch):
-    started, popen = [], subprocess.Popen
+    pools, pool, seen = [], loky.ProcessPoolExecutor, []
 
-    def start(command, **options):
-        others = sum(child.poll() is None for child, _ in started)
-        started.append((popen(command, **options), (options["env"]["OMP_NUM_THREADS"], others)))
-        if len(started) == 2:
-            os.kill(started[1][0].pid, signal.SIGKILL)
-        return started[-1][0]
+    def start(*arguments, **options):
+        pools.append((pool(*arguments, **options), options["env"]["OMP_NUM_THREADS"]))
+        return pools[-1][0]
 
-    monkeypatch.setattr(jobs, "usable_cores", lambda: 2)
-    monkeypatch.setattr(jobs.torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(subprocess, "Popen", start)
-    seen = []
-    together = tppr.compare(grid(), out=tmp_path / "a", jobs=8, progress=seen.append)
+    def kill_once(status):
+        seen.append(status)
+        if len(seen) == 1:  # the last pool to be made has the first run
+            os.kill(*pools[1][0]._processes, signal.SIGKILL)
+
+    monkeypatch.setattr(loky, "cpu_count", lambda: 2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(loky, "ProcessPoolExecutor", start)
+    together = tppr.compare(grid(), out=tmp_path / "a", jobs=8, progress=kill_once)
     monkeypatch.undo()
-    assert [facts for _, facts in started] == [("1", 0), ("1", 1)]
-    assert [run.error for run in together.runs] == [None, "Its process ended with status -9."]
-    assert seen[-1].activity == "Run 1/2, Task 3/3 done"
-    in_turn = tppr.compare(grid(), out=tmp_path / "b", only="finetune")
-    assert together.runs[0].results.tasks == in_turn.runs[0].results.tasks
+    assert [threads for _, threads in pools] == ["1"] * 3
+    assert not together.failures
+    assert "Run 1/2, Task 3/3 done" in [status.activity for status in seen]
+    in_turn = tppr.compare(grid(), out=tmp_path / "b")
+    assert [run.results.tasks for run in together.runs] == [r.results.tasks for r in in_turn.runs]
 
 
 def test_joint_runs_once_and_stands_beside_every_split(grid, tmp_path):

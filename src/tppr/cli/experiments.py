@@ -106,6 +106,10 @@ def compare(
         list[str] | None, flag("NAME", "Keep just this variant or method; may be repeated.")
     ] = None,
     jobs: Annotated[int, typer.Option(metavar="N", help="Runs at once; they share the cores.")] = 1,
+    scheduler: Annotated[
+        str | None,
+        flag("ADDRESS", "Send the runs to this Dask cluster, such as tcp://127.0.0.1:8786."),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the grid and list its rows; run nothing.")
     ] = False,
@@ -136,6 +140,7 @@ def compare(
             settings=lists,
             only=only or (),
             jobs=jobs,
+            scheduler=scheduler,
             dry_run=dry_run,
             progress=progress,
         )

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from tppr.devices import pick_device
 from tppr.encoders.kinds import kind_of
 from tppr.encoders.loading import load_encoder
 from tppr.errors import TpprError
+from tppr.experiments import cluster
 from tppr.experiments.grid import Cell, read_grid
-from tppr.experiments.jobs import Job, do_all
+from tppr.experiments.jobs import Job, Outcomes
+from tppr.experiments.local_workers import side_by_side
 from tppr.experiments.stored_runs import place, shared_defaults
 from tppr.methods import check_fit
 from tppr.progress import Listener
@@ -38,17 +41,20 @@ def compare(
     settings: Mapping[str, Any] | None = None,
     only: str | Sequence[str] = (),
     jobs: int = 1,
+    scheduler: str | None = None,
     dry_run: bool = False,
     progress: Listener | None = None,
 ) -> Comparison:
     """Do those runs of a grid that the folder `out` lacks, and write its tables and report.
 
     `grid` is a TOML file or a shipped grid's name, and `settings` override its shared settings.
-    `only` keeps the variants or methods so named. `jobs` runs go at once. A failed run does not
-    raise: see the result's `failures`.
+    `only` keeps the variants or methods so named. `jobs` runs go at once, or all go to the Dask
+    cluster at the address `scheduler`. A failed run does not raise: see the result's `failures`.
     """
     if jobs < 1:
         raise TpprError(f"jobs must be at least 1; got {jobs}.")
+    if scheduler is not None and jobs > 1:
+        raise TpprError("Give --jobs or --scheduler, not both: a cluster has its own workers.")
     read = read_grid(os.fspath(grid))
     folder = ComparisonFolder(Path(out))
     only = [only] if isinstance(only, str) else only
@@ -65,16 +71,16 @@ def compare(
     if dry_run:
         return Comparison.of(plan.title, runs_of(folder, plan))
 
-    _check_inputs([homes[name].general for name in to_do])
-    with exclusive(folder.path):
+    if scheduler is None:  # a cluster's workers have files and devices that this computer may lack
+        _check_inputs([homes[name].general for name in to_do])
+    with _engine(jobs, scheduler, progress) as do_all, exclusive(folder.path):
         folder.write_plan(plan)
         work = [Job(str(folder.run(name).path), homes[name].as_table()) for name in to_do]
-        for job, error in do_all(work, jobs, progress):
+        for job, error in do_all(work):
             if error is not None:
-                name = Path(job.folder).name
-                logger.warning("%s failed: %s", name, error)
+                logger.warning("%s failed: %s", job.name, error)
                 for entry in plan.entries:
-                    entry.error = error if entry.folder == name else entry.error
+                    entry.error = error if entry.folder == job.name else entry.error
                 folder.write_plan(plan)
         comparison = Comparison.of(plan.title, runs_of(folder, plan))
         write_tables(comparison, folder.path)
@@ -83,6 +89,17 @@ def compare(
                 add_page(own)
         add_comparison_page(comparison, folder.path)
     return comparison
+
+
+@contextmanager
+def _engine(
+    jobs: int, scheduler: str | None, progress: Listener | None
+) -> Iterator[Callable[[Sequence[Job]], Outcomes]]:
+    if scheduler is None:
+        yield lambda work: side_by_side(work, jobs, progress)
+        return
+    with cluster.connected(scheduler) as client:
+        yield lambda work: cluster.on_cluster(client, work, progress)
 
 
 def _entries(cells: list[Cell], folder: ComparisonFolder) -> list[Entry]:

@@ -1,0 +1,135 @@
+"""Send jobs to a Dask cluster, and store the run folders that come back."""
+
+import hashlib
+import ipaddress
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from tppr.errors import TpprError, first_line
+from tppr.experiments.cluster_task import run_on_worker
+from tppr.experiments.jobs import Job, Outcomes
+from tppr.progress import Listener, Meter
+from tppr.storage.files import exclusive
+from tppr.storage.run_folder import RunFolder
+from tppr.storage.run_parcel import unpack_run
+from tppr.text import printable, storable
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+logger = logging.getLogger(__name__)
+
+_CONNECT_SECONDS = 15
+
+
+@contextmanager
+def connected(address: str) -> Iterator["Client"]:
+    """This only connects: it starts no scheduler and listens nowhere."""
+    if not find_spec("distributed"):
+        raise TpprError(
+            "--scheduler needs the cluster extra. In tppr's folder: pip install '.[cluster]'"
+        )
+    address = _checked(address)
+    from distributed import Client
+
+    try:
+        # Without "pickle", a result can only be data.
+        client = Client(
+            address,
+            timeout=_CONNECT_SECONDS,
+            set_as_default=False,
+            deserializers=["dask", "msgpack"],
+        )
+    except Exception as error:  # the network's, TLS's and Dask's own, which share no type
+        raise TpprError(
+            f"Cannot reach a Dask scheduler at {address}: {first_line(error)}"
+        ) from error
+    with client:
+        yield client
+
+
+def _checked(address: str) -> str:
+    address = address.strip() if "://" in address else f"tcp://{address.strip()}"
+    with suppress(ValueError):
+        parts = urlsplit(address)
+        if parts.scheme in ("tcp", "tls") and parts.hostname and parts.port:
+            if parts.scheme == "tcp" and not _is_loopback(parts.hostname):
+                logger.warning(
+                    "Whoever reaches %s can run code on the cluster. Use tls://.", address
+                )
+            return f"{parts.scheme}://{parts.netloc}"
+    raise TpprError(f"'{address}' is no scheduler's address, such as tcp://127.0.0.1:8786.")
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def on_cluster(client: "Client", jobs: Sequence[Job], listener: Listener | None) -> Outcomes:
+    """Dask itself gives a dead worker's run to another."""
+    from distributed import as_completed
+
+    if jobs and not client.nthreads():
+        logger.warning("The cluster has no worker yet. The runs wait for one.")
+    by_key = {_key(job): job for job in jobs}
+    futures = as_completed(
+        [
+            client.submit(run_on_worker, _order(job), key=key, priority=-place)
+            for place, (key, job) in enumerate(by_key.items())
+        ],
+        loop=client.loop,
+    )
+    meter = Meter(len(jobs), listener)
+    meter.begin("Waiting for the cluster")
+    for done, future in enumerate(futures, 1):
+        job = by_key[future.key]
+        error = _stored(job, future)
+        future.release()
+        logger.info("Run %d/%d has ended: %s", done, len(jobs), job.name)
+        meter.begin(f"{done}/{len(jobs)} runs done", done)
+        yield job, error
+
+
+def _order(job: Job) -> str:
+    return json.dumps({"version": version("tppr"), "name": job.name, "settings": job.settings})
+
+
+def _key(job: Job) -> str:
+    """The same on a resume, so that Dask does not begin again what a worker is still doing."""
+    return f"tppr-{hashlib.sha256(_order(job).encode()).hexdigest()[:32]}"
+
+
+def _stored(job: Job, future: "Future") -> str | None:
+    """Returns why the run failed, if it did."""
+    from distributed import KilledWorker
+
+    try:
+        answer = future.result()
+    except KilledWorker:
+        return "Every worker that took it died, perhaps for lack of memory."
+    except Exception as error:
+        if future.status == "error":  # such as a worker without tppr
+            return storable(f"{type(error).__name__}: {first_line(error)}")
+        raise TpprError(
+            "The scheduler was lost, or dropped the runs. The finished ones are kept, and the same "
+            "command goes on."
+        ) from error
+    if isinstance(answer, str):
+        return storable(printable(answer))
+    folder = RunFolder(Path(job.folder))
+    try:
+        with exclusive(folder.path):
+            folder.write_config(job.settings)
+            unpack_run(answer, folder)
+    except TpprError as error:
+        return storable(str(error))
+    return None

@@ -1,0 +1,27 @@
+"""What a Dask worker does. The scheduler imports this too, so it loads nothing large."""
+
+import json
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from threading import Lock
+
+# Runs in one process would share torch's threads and matplotlib's state.
+_ONE_AT_A_TIME = Lock()
+
+
+def run_on_worker(order: str) -> bytes | str:
+    """The finished run's parcel, or why it failed."""
+    from distributed import get_worker
+
+    from tppr.experiments.jobs import Job, own_gpu
+    from tppr.storage.run_folder import RunFolder
+    from tppr.storage.run_parcel import pack_run
+
+    asked, own = json.loads(order), version("tppr")
+    if asked["version"] != own:
+        return f"Its worker has tppr {own}, not {asked['version']}."
+    scratch = tempfile.TemporaryDirectory(dir=get_worker().local_directory)
+    with _ONE_AT_A_TIME, own_gpu(), scratch:
+        folder = Path(scratch.name, asked["name"])
+        return Job(str(folder), asked["settings"]).attempt(None) or pack_run(RunFolder(folder))

@@ -1,11 +1,14 @@
 """How long a run or a lesson will take here, from its counts of images and a short trial."""
 
 import logging
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass
+from statistics import median
 
 import torch
+from torch import Tensor
 
 from tppr.assembly import Federation
 from tppr.data.catalogue import Catalogue
@@ -21,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 # A run that is over within so many trials is not worth timing.
 _TRIALS_WORTH_A_FORECAST = 50
+_MOST_TRIALS, _SHARE_FOR_TRIALS = 7, 0.04
 # Leaves room for the work around the passes.
 _SHORT_SECONDS = 40
 _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60))
@@ -43,7 +47,7 @@ class Forecast:
 def forecast_of(federation: Federation, catalogue: Catalogue) -> Forecast:
     server, backbone, settings = federation.server, federation.backbone, federation.config.general
     sizes = _sizes(federation, catalogue)
-    seconds = _passes(federation, sizes) * _seconds_per_pass(backbone, _trains(federation))
+    seconds = _seconds_for(_passes(federation, sizes), backbone, _trains(federation))
     seconds += sum(server.other_seconds(task, settings.clients) for task, _, _ in sizes)
     flops = sum(server.flops(task, images) for task, images, _ in sizes)
     return Forecast(seconds, flops, _place(backbone))
@@ -70,12 +74,13 @@ def _sizes(federation: Federation, catalogue: Catalogue) -> list[tuple[Task, int
 
 
 def _passes(federation: Federation, sizes: list[tuple[Task, int, int]]) -> float:
-    return sum(federation.server.cost(task, train) + test for task, train, test in sizes)
+    cost, to_classify = federation.server.cost, federation.server.passes_to_classify
+    return sum(cost(task, train) + test * to_classify(task) for task, train, test in sizes)
 
 
 def announce_lesson_time(federation: Federation, task: Task, images: int, sites: int) -> None:
     server, backbone = federation.server, federation.backbone
-    seconds = server.cost(task, images) * _seconds_per_pass(backbone, _trains(federation))
+    seconds = _seconds_for(server.cost(task, images), backbone, _trains(federation))
     seconds += server.other_seconds(task, sites)
     span = "under a minute" if seconds < _SHORT_SECONDS else f"about {roughly(seconds)}"
     logger.info("Expected time for the lesson on this %s: %s.", _place(backbone), span)
@@ -103,10 +108,11 @@ def roughly(seconds: float) -> str:
     return f"{float(f'{seconds / size:.2g}'):,g} {unit}"
 
 
-def _seconds_per_pass(backbone: Encoder, trains: bool) -> float:
-    """In the unit of `Server.cost`. The first trial only warms the device up.
+def _seconds_for(passes: float, backbone: Encoder, trains: bool) -> float:
+    """`passes` are in the unit of `Server.cost`. The first trial only warms the device up.
 
-    A trial with gradients would be the peak of memory in a run that has none.
+    One trial can take twice the usual time, so long work gets the median of several. A trial with
+    gradients would be the peak of memory in a run that has none.
     """
     stream = torch_stream("forecast")
     weights = {BODY: backbone.no_prompts}
@@ -114,9 +120,15 @@ def _seconds_per_pass(backbone: Encoder, trains: bool) -> float:
         weights = network_on(backbone, ModelSettings()).adapter.new_weights(stream)
     body = weights[BODY].requires_grad_(trains)
     images = torch.rand(backbone.images_per_pass, 3, 8, 8, generator=stream)
-    for trial in (images[:2], images):
+
+    def trial(images: Tensor) -> float:
         started = time.monotonic()
-        (features,) = backbone.training_features([[backbone.prepare(trial)]], [weights])
+        (features,) = backbone.training_features([[backbone.prepare(images)]], [weights])
         outcome = torch.autograd.grad(features.square().sum(), body)[0] if trains else features
         outcome.cpu()
-    return (time.monotonic() - started) / ((1 + trains) * len(images))
+        return time.monotonic() - started
+
+    trial(images[:2])
+    length_in_trials = passes / ((1 + trains) * len(images))
+    count = min(_MOST_TRIALS, math.ceil(length_in_trials * _SHARE_FOR_TRIALS)) | 1
+    return length_in_trials * median(trial(images) for _ in range(count))

@@ -84,6 +84,10 @@ class Server(ABC):
         """About how many operations those passes take, without running them."""
         return self.cost(task, images) * self.backbone.pass_flops(self.backbone.no_prompts).forward
 
+    def passes_to_classify(self, task: Task) -> int:
+        """Of one image, by the model after `task`."""
+        return 1
+
     def other_seconds(self, task: Task, sites: int) -> float:
         """About how long the task spends in large networks other than the backbone."""
         return 0.0

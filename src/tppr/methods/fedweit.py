@@ -175,6 +175,9 @@ class FedWeitServer(FinetuneServer):
             bodies.append(network.body(own | {BODY: layers.to_body(vector, own[BODY])}))
         return replace(super().classifier(state), prompts=torch.stack(bodies), owners=state.owners)
 
+    def passes_to_classify(self, task: Task) -> int:
+        return (task.index + 1) * super().passes_to_classify(task)
+
     def trainable_parameters(self, state: FedWeitState) -> tuple[int, int]:
         """Those of one site in the last task."""
         prompts, averaged = super().trainable_parameters(state)

@@ -123,6 +123,9 @@ class FinetuneServer(Server):
         adapter = network_on(self.backbone, self.settings.model).adapter
         return self.cost(task, images) * sum(adapter.training_pass) / (2 + adapter.passes_to_choose)
 
+    def passes_to_classify(self, task: Task) -> int:
+        return 1 + network_on(self.backbone, self.settings.model).adapter.passes_to_choose
+
     def trained_images(self, images: int) -> float:
         return images * self.settings.train.epochs * self.settings.rounds
 

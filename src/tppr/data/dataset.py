@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Literal
@@ -19,6 +20,8 @@ from tppr.errors import TpprError, name_some
 from tppr.progress import Listener, Meter
 from tppr.seeding import numpy_stream
 from tppr.settings import Section
+
+logger = logging.getLogger(__name__)
 
 
 class DataSettings(Section):
@@ -55,6 +58,10 @@ class Dataset:
 
 def select(catalogue: Catalogue, settings: DataSettings, seed: int) -> Catalogue:
     """Apply the splits and limits. Entries keep the source's order."""
+    # Such as the hub's ImageNet-R, which was made for testing.
+    if catalogue.test and not catalogue.train and not catalogue.notes.unused_splits:
+        logger.warning("'%s' has only a test split, so it is cut in two.", settings.data)
+        catalogue = replace(catalogue, train=catalogue.test, test=catalogue.train)
     catalogue = _with_training_images(catalogue, settings.data)
     available = len(catalogue.class_names)
     classes = settings.classes or available

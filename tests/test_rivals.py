@@ -118,7 +118,7 @@ class TestHgp:
         total = Total()
         for own in sites:
             total.add(hgp.HgpUpdate({}, torch.zeros(()), torch.ones(()), own))
-        return total.result().own
+        return total.result().by_class
 
     def test_a_class_that_one_small_site_holds_is_predicted_after_rebalancing(self):
         sites = self.total(self.gaussians(4, [0, 0, 2]), self.gaussians(1, [500, 500, 0]))

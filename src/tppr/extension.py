@@ -6,11 +6,12 @@ from tppr.federation.roles import Method
 from tppr.federation.task import Shard, Task
 from tppr.federation.training import Batch
 from tppr.methods.finetune import FinetuneServer, FinetuneSite, NetworkSettings
-from tppr.records import Record, Tensors
+from tppr.records import BySite, Record, Tensors
 from tppr.settings import Section
 
 __all__ = [
     "Batch",
+    "BySite",
     "FinetuneServer",
     "FinetuneSite",
     "IfMissing",

@@ -79,10 +79,10 @@ class SiteGaussians(BySite):
 
 @dataclass(frozen=True)
 class HgpUpdate(Update):
-    own: SiteGaussians
+    by_class: SiteGaussians
 
     def fault(self, images: int) -> str | None:
-        return super().fault(images) or self.own.fault(images)
+        return super().fault(images) or self.by_class.fault(images)
 
 
 @dataclass(frozen=True)
@@ -154,10 +154,13 @@ class HgpServer(FinetuneServer):
     def blank_reply(self, state: HgpState, task: Task, round_index: int) -> HgpUpdate:
         rows = torch.zeros(1, len(task.current), self.backbone.width)
         own = SiteGaussians(torch.zeros(1), rows[..., 0], rows, rows)
-        return HgpUpdate(**vars(Update.blank(state.weights)), own=own)
+        return HgpUpdate(**vars(Update.blank(state.weights)), by_class=own)
 
     def absorb(self, state: Any, task: Task, round_index: int, total: HgpUpdate) -> Any:
-        weights, mixture = total.applied_to(state.weights), state.mixture.renewed(total.own, task)
+        weights, mixture = (
+            total.applied_to(state.weights),
+            state.mixture.renewed(total.by_class, task),
+        )
         stream = torch_stream(self.seed, "rebalance", task.index, round_index)
         head = self.network(state).head
         weights[HEAD] = rebalanced(head, weights[HEAD], mixture, self.settings.hgp, stream)
@@ -179,7 +182,7 @@ class HgpSite(FinetuneSite):
         own = SiteGaussians(
             torch.tensor([float(shard.site)]), counts.T, means[None], variances[None]
         )
-        return HgpUpdate(**vars(self.update(request.weights, shard, trained, loss)), own=own)
+        return HgpUpdate(**vars(self.update(request.weights, shard, trained, loss)), by_class=own)
 
 
 METHOD = Method(HgpSettings, HgpServer, HgpSite, needs=Need.ADAPTER)

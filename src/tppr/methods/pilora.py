@@ -61,7 +61,9 @@ class PiloraModel(ModelSettings):
 
 
 class PiloraTraining(TrainSettings):
-    prompt_lr: float = Field(default=0.003, ge=0)
+    head_lr: float = Field(default=0.05, ge=0)
+    # The weighing of the sites' prototypes is its own answer to skew.
+    correct_skew: bool = False
 
 
 class PiloraSettings(NetworkSettings):
@@ -93,7 +95,7 @@ class SitePrototypes(BySite):
 class PiloraUpdate(Update):
     """Its `weights` hold the factors alone."""
 
-    own: SitePrototypes
+    by_class: SitePrototypes
 
 
 def reweighted(own: SitePrototypes, temperature: float) -> Tensor:
@@ -131,11 +133,13 @@ class PiloraServer(FinetuneServer):
     def blank_reply(self, state: PiloraState, task: Task, round_index: int) -> PiloraUpdate:
         rows = torch.zeros(1, len(task.current), self.backbone.width)
         blank = Update.blank({BODY: state.weights[BODY]})
-        return PiloraUpdate(**vars(blank), own=SitePrototypes(torch.zeros(1), rows, rows))
+        return PiloraUpdate(**vars(blank), by_class=SitePrototypes(torch.zeros(1), rows, rows))
 
     def absorb(self, state: Any, task: Task, round_index: int, total: PiloraUpdate) -> Any:
         head = state.weights[HEAD].clone()
-        head[list(task.current)] = reweighted(total.own, self.settings.pilora.temperature).to(head)
+        head[list(task.current)] = reweighted(total.by_class, self.settings.pilora.temperature).to(
+            head
+        )
         return replace(state, weights=total.applied_to({BODY: state.weights[BODY]}) | {HEAD: head})
 
     def close_task(self, state: PiloraState, task: Task) -> PiloraState:
@@ -175,7 +179,7 @@ class PiloraSite(FinetuneSite):
         prototypes, means = trained[HEAD].detach()[self.current_labels], sums / counts.clamp(min=1)
         own = SitePrototypes(torch.tensor([float(shard.site)]), prototypes[None], means[None])
         update = self.update({BODY: request.weights[BODY]}, shard, trained, loss)
-        return PiloraUpdate(**vars(update), own=own)
+        return PiloraUpdate(**vars(update), by_class=own)
 
     def _note(self, embedded: Tensor, batch: Batch) -> None:
         members = (self.current_labels[:, None] == batch.labels).to(embedded)

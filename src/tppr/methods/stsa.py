@@ -19,7 +19,6 @@ from tppr.federation.averaging import Train
 from tppr.federation.phases import IfMissing, Phase
 from tppr.federation.roles import Answer, Method, one_by_one
 from tppr.federation.task import Shard, Task
-from tppr.federation.training import TrainSettings
 from tppr.heads.classifier import Classifier, random_features
 from tppr.heads.sums import Sums, unpack
 from tppr.methods.finetune import (
@@ -47,13 +46,8 @@ class StsaModel(ModelSettings):
     adapter: Literal["prompts", "low_rank", "pool"] = "low_rank"
 
 
-class StsaTraining(TrainSettings):
-    prompt_lr: float = Field(default=0.003, ge=0)
-
-
 class StsaSettings(NetworkSettings):
     model: StsaModel = StsaModel()
-    train: StsaTraining = StsaTraining()
     stsa: StsaOptions = StsaOptions()
 
 

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
+from tppr.flops import in_words
 from tppr.progress import clock
 from tppr.reporting.comparison import Comparison, Row, Spread
 from tppr.reporting.drawing import FULL, HALF, label
@@ -53,14 +54,18 @@ class ComparisonFigures:
     def draw(self) -> dict[str, Figure]:
         if not self._panels:
             return {}
-        sizes = [step * 10.0**power for power in range(16) for step in (1, 2, 5)]
+        sizes = [step * 10.0**power for power in range(24) for step in (1, 2, 5)]
         seconds = [*_SECONDS, 3.6e5, 3.6e6]
-        return {
+        figures = {
             "curves": self._curves(),
             "final": self._sweep() or self._final(),
             "traffic": self._against(traffic, "Traffic (log scale)", sizes, EngFormatter("B")),
             "time": self._against(MEASURES["seconds"], "Time (log scale)", seconds, _duration),
         }
+        flops = MEASURES["flops"]
+        if any(row.spread(flops) for rows in self._panels.values() for row in rows):
+            figures["compute"] = self._against(flops, "Compute (log scale)", sizes, in_words)
+        return figures
 
     def _look(self, name: str) -> dict[str, Any]:
         index = self._names.index(name)
@@ -167,7 +172,7 @@ class ComparisonFigures:
                 if (cost := row.spread(measure)) and cost.mean > 0:
                     axes.errorbar(cost.mean, mean, deviation, **look, markersize=7)
                     costs.append(cost.mean)
-                else:  # a logarithmic axis has no place for zero
+                elif cost:  # a logarithmic axis has no place for zero
                     axes.axhline(mean, **look, linestyle=":", markevery=[0], clip_on=False)
             axes.set(xlabel=title, xscale="log")
             _accuracy_axis(axes, "Final accuracy (%)")

@@ -3,14 +3,16 @@
 import csv
 import io
 import re
-import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rich.filesize import decimal
 
+from tppr.flops import in_words
 from tppr.progress import clock
+from tppr.reporting import latex
 from tppr.reporting.comparison import Comparison, Row, Spread
+from tppr.reporting.ranking import CONFIDENCE, Place, is_yardstick, ranking, sends_class_statistics
 from tppr.storage.results import Results
 from tppr.text import printable, to_cell
 
@@ -22,20 +24,7 @@ MEASURES: dict[str, Callable[[Results], float | None]] = {
     "bytes_down": lambda results: results.bytes_down,
     "trainable_parameters": lambda results: results.trainable_parameters["total"],
     "seconds": lambda results: results.seconds,
-}
-
-_LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-    "±": r"$\pm$",
-    # After a row's end, these two would be read as its options.
-    "[": "{[}",
-    "*": "{*}",
+    "flops": lambda results: results.flops,
 }
 
 
@@ -72,10 +61,35 @@ def full_sheet(comparison: Comparison) -> Sheet:
     )
 
 
+def ranking_sheet(comparison: Comparison) -> Sheet:
+    left = 2 if len(comparison.splits) > 1 else 1
+    headers = [
+        "Seeds",
+        "Accuracy",
+        "To the best",
+        "Forgetting",
+        "Compute",
+        "Up",
+        "Down",
+        "Statistics",
+    ]
+    return Sheet(
+        "Ranking",
+        "By final accuracy. The difference to the best is paired by seed, with a "
+        f"{CONFIDENCE:.0%} interval. Compute and bytes: mean of a run. Statistics: whether a "
+        "summary of each class leaves the sites.",
+        [*["Method", "Split"][:left], *headers],
+        [[*[own.row.name, own.row.split][:left], *_standing(own)] for own in ranking(comparison)],
+        left,
+    )
+
+
 def sheets(comparison: Comparison) -> list[Sheet]:
     """With several splits, first the papers' layout: a column for each."""
+    ranked = ranking_sheet(comparison)
+    by_row = [full_sheet(comparison), *([ranked] if ranked.rows else [])]
     if not comparison.crossed:
-        return [full_sheet(comparison)]
+        return by_row
     rows = {(row.name, row.split): row for row in comparison.rows}
 
     def by_split(heading: str, unit: str, measure: str) -> Sheet:
@@ -90,23 +104,47 @@ def sheets(comparison: Comparison) -> list[Sheet]:
     return [
         by_split("Final accuracy", "percent", "final_accuracy"),
         by_split("Forgetting", "points", "forgetting"),
-        full_sheet(comparison),
+        *by_row,
+    ]
+
+
+def _mean(
+    row: Row, measure: Callable[[Results], float | None], show: Callable[[float], str]
+) -> str:
+    spread = row.spread(measure)
+    return show(spread.mean) if spread else ""
+
+
+def _size(size: float) -> str:
+    return decimal(round(size))
+
+
+def _standing(place: Place) -> list[str]:
+    row, gap = place.row, "best" if place.is_best else "n/a"
+    if place.to_best:
+        mean, margin, _ = place.to_best
+        gap = f"{mean:+.2f}".replace("-", "−") + ("" if margin is None else f" ± {margin:.2f}")
+    return [
+        str(len(row.results)),
+        _spread(row, row.final_accuracy),
+        gap,
+        _spread(row, row.forgetting),
+        _mean(row, MEASURES["flops"], in_words) or "n/a",
+        _mean(row, MEASURES["bytes_up"], _size),
+        _mean(row, MEASURES["bytes_down"], _size),
+        "all images" if is_yardstick(row) else sends_class_statistics(row.results[0]),
     ]
 
 
 def _figures(row: Row) -> list[str]:
-    def mean(measure: Callable[[Results], float | None], show: Callable[[float], str]) -> str:
-        spread = row.spread(measure)
-        return show(spread.mean) if spread else ""
-
     done, planned = len(row.results), len(row.runs)
     return [
         str(done) if done == planned else f"{done} of {planned}",
         _spread(row, row.final_accuracy),
         _spread(row, row.forgetting) if done else "",
-        mean(traffic, lambda size: decimal(round(size))),
-        mean(MEASURES["trainable_parameters"], count),
-        mean(MEASURES["seconds"], clock),
+        _mean(row, traffic, _size),
+        _mean(row, MEASURES["trainable_parameters"], count),
+        _mean(row, MEASURES["seconds"], clock),
     ]
 
 
@@ -133,16 +171,11 @@ def as_markdown(comparison: Comparison) -> str:
 
 
 def as_latex(comparison: Comparison) -> str:
-    def line(cells: list[str]) -> str:
-        return " & ".join(map(_latex, cells)) + " \\\\\n"
+    def tables(sheet: Sheet) -> Iterator[str]:
+        lines = [list(map(_one_line, line)) for line in (sheet.headers, *sheet.rows)]
+        return latex.tables(sheet.caption, lines, sheet.left)
 
-    return "% Needs \\usepackage{booktabs}.\n" + "\n".join(
-        f"\\begin{{table}}\n\\centering\\small\n\\caption{{{_latex(sheet.caption)}}}\n"
-        f"\\begin{{tabular}}{{{('l' * sheet.left).ljust(len(sheet.headers), 'r')}}}\n\\toprule\n"
-        f"{line(sheet.headers)}\\midrule\n{''.join(map(line, sheet.rows))}\\bottomrule\n"
-        "\\end{tabular}\n\\end{table}\n"
-        for sheet in sheets(comparison)
-    )
+    return latex.HEADING + "\n".join(own for sheet in sheets(comparison) for own in tables(sheet))
 
 
 def as_csv(comparison: Comparison) -> str:
@@ -166,13 +199,3 @@ WRITERS = {"table.md": as_markdown, "table.csv": as_csv, "table.tex": as_latex}
 
 def _one_line(text: str) -> str:
     return printable(text).replace("\n", " ")
-
-
-def _latex(text: str) -> str:
-    def spell(sign: str) -> str:
-        # pdfLaTeX has no Greek in text, and the papers' symbols are likely in a variant's name.
-        if "α" <= sign <= "ω" and sign not in "ος":
-            return "$\\" + unicodedata.name(sign).split()[-1].lower().replace("lamd", "lambd") + "$"
-        return _LATEX.get(sign, sign)
-
-    return re.sub("-(?=-)", "-{}", "".join(map(spell, _one_line(text))))

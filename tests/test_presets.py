@@ -13,10 +13,14 @@ from tppr.methods import all_methods
 from tppr.settings import Section
 
 PAPER = ["paper-cifar100", "paper-tiny-imagenet", "paper-imagenet"]
+# The presets say nothing of the newer rivals, so one of the three is enough for those.
+RIVALS = ["fedcprompt", "hgp", "lorm", "pilora", "stsa"]
 
 
-@pytest.mark.parametrize("preset", PAPER)
-@pytest.mark.parametrize("method", all_methods())
+@pytest.mark.parametrize(
+    ("preset", "method"),
+    [(p, m) for m in all_methods() for p in (PAPER[:1] if m in RIVALS else PAPER)],
+)
 def test_a_shortened_run(tiny_settings, tmp_path, preset, method):
     shorter = {
         "tasks": 2,

@@ -93,6 +93,14 @@ def test_masks_hide_every_reply_and_leave_the_model_alike(make_hosts, method):
     assert all(own["masked"].abs().median() > 2**55 for own in sent if own["masked"].numel())
 
 
+def test_a_method_that_needs_each_site_s_reply_refuses_masks(make_hosts):
+    hosts = make_hosts("pilora")
+    with pytest.raises(TpprError, match="cannot be masked"):
+        hosts.learn(masked=True)
+    assert not any(header(order)["kind"] == "round" for _, order, _ in hosts.heard)
+    assert not hosts.model.exists()
+
+
 def test_a_drop_out_aborts_a_masked_sum_and_the_next_attempt_has_new_masks(make_hosts):
     hosts, drops = make_hosts(), ["c"]
     let_all_hold_out(hosts.root)

@@ -1,4 +1,4 @@
-"""The results page, against the result files that it is made from."""
+"""The pages of results, against the result files that they are made from."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from tppr.reporting.reports import runs_of
 from tppr.storage.comparison_folder import ComparisonFolder
 
 ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs/results.md").read_text("utf-8")
+PAGE = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("results", "rivals"))
 COMMANDS = {
     name: shlex.split(command)
     for command, name in re.findall(

@@ -43,7 +43,7 @@ class PromptPool(Adapter):
         orthogonal, which is how CODA-Prompt starts them."""
         drawn = torch.randn(self._shape, generator=stream)[:, 1:]
         prompts, selectors = drawn.tensor_split([self.length], dim=2)
-        parts = F.normalize(prompts, dim=(2, 3)), F.normalize(selectors, dim=3)
+        parts = prompts / prompts.norm(dim=(2, 3), keepdim=True), F.normalize(selectors, dim=3)
         return torch.cat(parts, dim=2).to(self.encoder.device)
 
     @property

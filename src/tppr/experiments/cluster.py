@@ -108,7 +108,7 @@ def _key(job: Job) -> str:
     return f"tppr-{hashlib.sha256(_order(job).encode()).hexdigest()[:32]}"
 
 
-def _stored(job: Job, future: "Future") -> str | None:
+def _stored(job: Job, future: "Future[bytes | str]") -> str | None:
     """Returns why the run failed, if it did."""
     from distributed import KilledWorker
 

@@ -49,7 +49,7 @@ class FedCPromptModel(ModelSettings):
 
 
 class FedCPromptTraining(TrainSettings):
-    prompt_lr: float = Field(default=0.003, ge=0)
+    prompt_lr: float = Field(default=0.006, ge=0)
 
 
 class FedCPromptSettings(NetworkSettings):

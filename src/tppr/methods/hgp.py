@@ -22,7 +22,6 @@ from tppr.federation.averaging import Train, Update
 from tppr.federation.phases import Phase
 from tppr.federation.roles import Method
 from tppr.federation.task import Shard, Task
-from tppr.federation.training import TrainSettings
 from tppr.heads.sums import counts_fault
 from tppr.heads.trained import HEAD, TrainedHead
 from tppr.methods.finetune import FinetuneServer, FinetuneSite, FinetuneState, NetworkSettings
@@ -51,13 +50,8 @@ class HgpModel(ModelSettings):
     blocks: int = Field(default=5, ge=0)
 
 
-class HgpTraining(TrainSettings):
-    prompt_lr: float = Field(default=0.003, ge=0)
-
-
 class HgpSettings(NetworkSettings):
     model: HgpModel = HgpModel()
-    train: HgpTraining = HgpTraining()
     hgp: HgpOptions = HgpOptions()
 
 
@@ -185,4 +179,4 @@ class HgpSite(FinetuneSite):
         return HgpUpdate(**vars(self.update(request.weights, shard, trained, loss)), by_class=own)
 
 
-METHOD = Method(HgpSettings, HgpServer, HgpSite, needs=Need.ADAPTER)
+METHOD = Method(HgpSettings, HgpServer, HgpSite, needs=Need.ADAPTER, exposes_sites=True)

@@ -51,7 +51,7 @@ class LormModel(ModelSettings):
 
 
 class LormTraining(TrainSettings):
-    prompt_lr: float = Field(default=0.003, ge=0)
+    prompt_lr: float = Field(default=0.0015, ge=0)
 
 
 class LormSettings(NetworkSettings):

@@ -187,4 +187,4 @@ class PiloraSite(FinetuneSite):
         self._met[batch.shard.site] = sums + members @ embedded, counts + members.sum(1, True)
 
 
-METHOD = Method(PiloraSettings, PiloraServer, PiloraSite, needs=Need.ADAPTER)
+METHOD = Method(PiloraSettings, PiloraServer, PiloraSite, needs=Need.ADAPTER, exposes_sites=True)

@@ -183,6 +183,11 @@ class Coordinator:
         like, total = blank.to_tensors(), Total()
         limit = HEADER_BYTES + sum(8 * tensor.numel() + 256 for tensor in like.values())
         if self.rules.masked and not in_the_open:
+            if blank.kept_apart():
+                raise TpprError(
+                    "This method's server needs each site's own reply, so it cannot be masked. "
+                    "The model is as it was."
+                )
             summed = blank.from_tensors(self._add_up_masked(step, sites, order, like, limit))
             if fault := check(None, summed):
                 raise TpprError(

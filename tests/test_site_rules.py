@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import files_of
 from hosts import SITES, Hosts, add_month, write_digits, write_held_out
+from pydantic import TypeAdapter
 
 import tppr
 from tppr.deployment.operator import coordinator
@@ -15,6 +17,7 @@ from tppr.deployment.protocol.messages import Reply, pack, unpack
 from tppr.deployment.site.folder import SiteFolder
 from tppr.deployment.site.rules import SiteRules
 from tppr.errors import TpprError
+from tppr.settings_files import flatten
 from tppr.storage import migrations
 from tppr.storage.model_folder import read_card, read_part
 
@@ -84,6 +87,7 @@ def test_a_lesson_within_all_rules_passes_and_is_logged(hosts):
     lines = (hosts.root / "a/sent.log").read_text().splitlines()
     assert len(lines) == sum(site == "a" for site, *_ in hosts.heard) == 4
     assert '"classes":["digit 0"]' in lines[0]
+    assert "counting digit 0 (12): sent counts (4)" in lines[1]
     assert "class_sums (4 × " in lines[2]
     assert "masked among 3 sites" in lines[2]
 
@@ -197,6 +201,20 @@ def test_neighbouring_releases_work_together_and_others_are_named(hosts, monkeyp
     for line in (b'{"version": "0.1.0"}\n', pack(Reply(version="9.9", oldest_protocol=9))):
         assert fields(handle(line))["problem"] == "protocol"
     assert "tppr 0.1.0 with protocol 0" in caplog.text
+
+
+def test_the_messages_of_protocol_1_are_still_read():
+    """The file stands for a release that is in use: never make it anew."""
+    stored = json.loads((Path(__file__).parent / "fixtures/protocol-1.json").read_text())
+    for message in stored["orders"]:
+        read = TypeAdapter(messages.Order).validate_python(message).model_dump(mode="json")
+        assert flatten(read).items() >= flatten(message).items()
+    for message in stored["replies"]:
+        read = Reply.model_validate(message).model_dump(mode="json")
+        assert flatten(read).items() >= flatten(message).items()
+    assert [messages.type_name(messages.record_type(own)) for own in stored["records"]] == stored[
+        "records"
+    ]
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -103,11 +103,11 @@ def renew(
 
     home = _federation(folder)
     before = home.invitation.fingerprint
-    if order_key:
-        home.renew_order_key()
     if not order_key or any([certificate, key, authority, host, port]):
         home.renew_certificate(host, port, Brought(certificate, key, authority))
         say("The certificate is in use from the next 'tppr federation start'.")
+    if order_key or home.invitation.order_key is None:
+        home.renew_order_key()
     if home.invitation.fingerprint == before:
         say("The sites need to do nothing.")
         return

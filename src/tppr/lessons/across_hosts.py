@@ -8,9 +8,10 @@ from typing import Any
 from rich.filesize import decimal
 
 from tppr import hub
-from tppr.deployment.operator.coordinator import HEADER_BYTES, Coordinator, Refused
+from tppr.deployment.operator.coordinator import HEADER_BYTES, Coordinator
 from tppr.deployment.operator.delivery import deliver
 from tppr.deployment.operator.remote_sites import BeginAgain, RemoteSites
+from tppr.deployment.operator.replies import Refused
 from tppr.deployment.protocol import messages
 from tppr.deployment.protocol.messages import (
     DataSummary,
@@ -20,9 +21,10 @@ from tppr.deployment.protocol.messages import (
 )
 from tppr.federation.task import Task
 from tppr.lessons.corrections import warn_of_previous_version
-from tppr.lessons.lesson import Lesson, workspace
+from tppr.lessons.lesson import Lesson
 from tppr.lessons.oddities import on_small_classes
 from tppr.lessons.withdrawal import withdraw
+from tppr.lessons.workspace import workspace
 from tppr.privacy.noise import images_needed
 from tppr.privacy.terms import LONGEST_CLASS_NAME, MOST_CLASSES, ClassNames, Terms, terms_of
 from tppr.records import Tensors

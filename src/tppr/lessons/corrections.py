@@ -10,8 +10,9 @@ from tppr.data.names import ClassIndex, tidy
 from tppr.errors import TpprError, name_some
 from tppr.inference.inspection import ModelInfo, info
 from tppr.lessons.ledger import check_is_correctable, renamed
-from tppr.lessons.lesson import Lesson, workspace
+from tppr.lessons.lesson import Lesson
 from tppr.lessons.taking_out import taught_among, without_images
+from tppr.lessons.workspace import workspace
 from tppr.progress import Listener
 from tppr.storage.files import StrPath, as_paths
 from tppr.storage.model_folder import (

@@ -11,10 +11,11 @@ from tppr.federation.new_images import read_new_images
 from tppr.inference.inspection import ModelInfo, info
 from tppr.lessons.harm import harm_check
 from tppr.lessons.ledger import check_is_correctable
-from tppr.lessons.lesson import Lesson, workspace
+from tppr.lessons.lesson import Lesson
 from tppr.lessons.local_sites import LocalSites
 from tppr.lessons.private_sites import PrivateSites, spending_beside
 from tppr.lessons.taking_out import free_moving_images
+from tppr.lessons.workspace import workspace
 from tppr.privacy.groups import Groups
 from tppr.privacy.terms import ClassNames, no_class_names, terms_of
 from tppr.progress import Listener

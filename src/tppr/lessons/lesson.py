@@ -3,9 +3,7 @@
 import hashlib
 import json
 import logging
-import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -28,13 +26,13 @@ from tppr.heads.classifier import Classifier
 from tppr.lessons.ledger import Ledger
 from tppr.lessons.oddities import on_new_classes
 from tppr.lessons.settings import lesson_config
+from tppr.lessons.workspace import CHECKPOINT
 from tppr.methods.totals import TotalsState
 from tppr.progress import Listener, Meter
 from tppr.records import Record
 from tppr.settings_files import flatten
 from tppr.storage.checkpoint import Checkpoint, Position
 from tppr.storage.documents import Document
-from tppr.storage.files import exclusive
 from tppr.storage.migrations import as_in_format_1
 from tppr.storage.model_folder import (
     Budget,
@@ -49,8 +47,6 @@ from tppr.storage.model_folder import (
 )
 
 logger = logging.getLogger(__name__)
-
-_CHECKPOINT = "checkpoint"
 
 Approval = Callable[[Federation, Classifier, ModelCard], None]
 """Sees a lesson's model before it is saved, and may raise."""
@@ -93,7 +89,7 @@ class Lesson:
     ) -> None:
         """`budget` is for a new model. A stored one keeps its own."""
         self._folder, self._work = folder, work
-        self._checkpoint = Checkpoint(work / _CHECKPOINT)
+        self._checkpoint = Checkpoint(work / CHECKPOINT)
         self.card = self._stored = card = find_card(folder)
         config, self._preset = lesson_config(card, flatten(settings))
         pinned = name_for(card.backbone, config.general.backbone) if card else None
@@ -167,7 +163,7 @@ class Lesson:
         return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
 
     def site_checkpoint(self, job: str, split: Split, site: int) -> Checkpoint:
-        return Checkpoint(self._work / _CHECKPOINT / f"{job[:16]}-{split}-{site}")
+        return Checkpoint(self._work / CHECKPOINT / f"{job[:16]}-{split}-{site}")
 
     def teach_nothing(self) -> None:
         if self.card is None:
@@ -294,18 +290,3 @@ def _steps(
     federation: Federation, sites: Sites, task: Task, split: Split, start: Position
 ) -> Iterator[Position]:
     return learn_task(federation.server, sites.transport(federation, task, split), task, start)
-
-
-@contextmanager
-def workspace(folder: Path) -> Iterator[Path]:
-    """The lock and the checkpoint lie beside the model, which stays untouched until the end."""
-    folder = folder.resolve()
-    work = folder.with_name(f".{folder.name}.learning")
-    with exclusive(work, known_as=folder):
-        finished = False
-        try:
-            yield work
-            finished = True
-        finally:
-            if finished or not (work / _CHECKPOINT).exists():
-                shutil.rmtree(work, ignore_errors=True)

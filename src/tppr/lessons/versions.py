@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tppr.inference.inspection import ModelInfo, info
-from tppr.lessons.lesson import workspace
+from tppr.lessons.workspace import workspace
 from tppr.storage.files import StrPath
 from tppr.storage.model_folder import (
     read_card,

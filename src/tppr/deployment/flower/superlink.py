@@ -65,7 +65,8 @@ class Access(Document):
 
     port: int
     secret: str
-    authority: str
+    authority: str = ""
+    """Of its loopback certificate. A file that tppr 0.1 left behind has none."""
 
     def save(self, folder: FederationFolder) -> None:
         write_private(folder.run / "access.json", self.to_json())
@@ -106,9 +107,10 @@ class Control:
 
     @classmethod
     def of(cls, folder: FederationFolder) -> "Control":
-        if not (folder.run / "access.json").exists():
+        file = folder.run / "access.json"
+        if not file.exists() or not (access := read_document(Access, file)).authority:
             raise NotRunning("The federation is not running. Start it with: tppr federation start")
-        control = cls(read_document(Access, folder.run / "access.json"))
+        control = cls(access)
         control._registered()
         return control
 

@@ -6,15 +6,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
-from pydantic import ValidationError
 from rich.filesize import decimal
-from safetensors import SafetensorError
 
 from tppr.deployment.operator.folder import Roster
+from tppr.deployment.operator.replies import Refused, check_form, read_reply
 from tppr.deployment.operator.signing import Signer
-from tppr.deployment.protocol import messages
 from tppr.deployment.protocol.link import Link, NoReply
-from tppr.deployment.protocol.messages import MASKED, PROBLEMS, Reply, unpack
+from tppr.deployment.protocol.messages import MASKED, PROBLEMS, Reply
 from tppr.errors import TpprError
 from tppr.privacy.masks import FEWEST_SITES, MaskedTotal, Masking
 from tppr.records import Record, Tensors, Total
@@ -39,10 +37,6 @@ class Rules:
     quorum: int | None = None
     """How many sites must answer. None is more than half of those admitted."""
     masked: bool = False
-
-
-class Refused(Exception):
-    """A reply cannot be used. The message ends a sentence about its site."""
 
 
 class Unfinished(TpprError):
@@ -154,16 +148,7 @@ class Coordinator:
         if isinstance(outcome, NoReply) or len(outcome) > limit:
             raise Refused(f"its reply is larger than the {decimal(limit)} that it can need")
         self.bytes_up += len(outcome)
-        try:
-            if mismatch := messages.protocol_mismatch(outcome):
-                raise Refused(f"it {mismatch}")
-            header, tensors = unpack(outcome)
-            reply = Reply.model_validate_json(header)
-        except (ValidationError, SafetensorError, KeyError, ValueError, RuntimeError) as error:
-            raise Refused("its reply is malformed") from error
-        if reply.problem is not None:
-            raise Refused(PROBLEMS.get(reply.problem, PROBLEMS["failed"]))
-        return reply, tensors
+        return read_reply(outcome)
 
     def add_up(
         self,
@@ -197,7 +182,7 @@ class Coordinator:
             return summed, {}
 
         def take(site: str, _: Reply, tensors: Tensors) -> None:
-            _check_form(tensors, like, _NUMBERS)
+            check_form(tensors, like, _NUMBERS)
             if not all(tensor.isfinite().all() for tensor in tensors.values()):
                 raise Refused(PROBLEMS["non-finite"])
             reply = blank.from_tensors({name: own.double() for name, own in tensors.items()})
@@ -233,7 +218,7 @@ class Coordinator:
             form = {MASKED: torch.empty(total.length, device="meta")}
 
             def take(site: str, _: Reply, tensors: Tensors) -> None:
-                _check_form(tensors, form, [torch.int64])
+                check_form(tensors, form, [torch.int64])
                 total.add(tensors[MASKED])
 
             if absences := self.ask(
@@ -249,11 +234,3 @@ class Coordinator:
                 site = str(drop)
                 logger.warning("%s: '%s' dropped out, which aborts this masked sum.", step, site)
         raise Unfinished(step, {site: "keeps dropping out"}, "A masked sum needs every site.")
-
-
-def _check_form(tensors: Tensors, like: Tensors, types: Collection[torch.dtype]) -> None:
-    if tensors.keys() != like.keys():
-        raise Refused("its reply has other tensors than this step asks for")
-    for name, tensor in tensors.items():
-        if tensor.shape != like[name].shape or tensor.dtype not in types:
-            raise Refused(f"its '{name}' has the wrong shape or type of number")

@@ -111,7 +111,6 @@ class FederationFolder:
         return cls(path)
 
     def renew_certificate(self, host: str | None, port: int | None, brought: Brought) -> None:
-        self.order_key()
         old = self.invitation
         host = old.host if host is None else _host(host)
         authority, certificate, key = brought.for_host(host, old.authority)

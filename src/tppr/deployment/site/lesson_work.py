@@ -78,7 +78,9 @@ class LessonWork:
         federation, held = material.federation, shards["held_out"].data
         if isinstance(order, Count):
             counts = shards["all"].data.labels.bincount(minlength=order.task.classes)
-            return f"{lesson}, counting", ClassCounts(counts, torch.tensor(len(held)))
+            named = zip(order.task.class_names, counts.tolist(), strict=True)
+            step = f"{lesson}, counting {', '.join(f'{name} ({n})' for name, n in named if n)}"
+            return step, ClassCounts(counts, torch.tensor(len(held)))
         # Zeros would pass for a site's part, and let a sum have fewer real ones than it claims.
         if not len((shard := shards[order.split if isinstance(order, Round) else "held_out"]).data):
             raise Problem("empty")

@@ -82,9 +82,11 @@ def seconds_for(grid: Path, out: Path, address: str, runs: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2, help="sets the length of a run")
+    parser.add_argument("--rounds", type=int, default=1, help="sets the length of a run")
+    parser.add_argument("--runs", type=int, default=8)
+    arguments = parser.parse_args()
     settings = {"preset": "demo", "method": "finetune", "classes": 4, "tasks": 2}
-    settings |= {"rounds": parser.parse_args().rounds, "model.probe_images": 32, "device": "cpu"}
+    settings |= {"rounds": arguments.rounds, "model.probe_images": 32, "device": "cpu"}
     with tempfile.TemporaryDirectory() as name, LoopbackCluster(folder := Path(name)) as cluster:
         grid = folder / "grid.toml"
         grid.write_text("".join(f"{key} = {json.dumps(own)}\n" for key, own in settings.items()))
@@ -98,7 +100,8 @@ def main() -> None:
                 client.run(
                     exec, "import tppr.experiments.jobs, tppr.reporting.pages, torch._dynamo"
                 )
-            figures[workers] = seconds_for(grid, folder / f"on-{workers}", cluster.address, 8)
+            out = folder / f"on-{workers}"
+            figures[workers] = seconds_for(grid, out, cluster.address, arguments.runs)
     print(f"One worker: {figures[1]:.1f} s. Two: {figures[2]:.1f} s.")
     print(f"Ratio: {figures[2] / figures[1]:.2f}")
 

@@ -63,7 +63,7 @@ CASES = {name: {"method": name} for name in [*_ON_BOTH, "frozen", "totals", "mom
 CASES |= {f"{name}-resnet": {"method": name} | _ON_RESNET for name in _ON_BOTH}
 CASES |= {
     "lorm": {"method": "lorm", "model.rank": 2},
-    "pilora": {"method": "pilora"},
+    "pilora": {"method": "pilora", "train.prompt_lr": 0.003},
     "hgp": {"method": "hgp", "hgp.epochs": 1, "hgp.samples": 32},
     "stsa": {"method": "stsa", "model.rank": 2, "stsa.random_features": 24, "stsa.ridge": 100},
     "fedcprompt": {"method": "fedcprompt", "model.components": 2},

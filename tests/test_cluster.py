@@ -58,17 +58,16 @@ def runs_at_work(folder):
 def test_a_grid_equals_the_local_one_and_a_failure_is_its_own(
     cluster, grid, tppr_command, tmp_path
 ):
-    cluster.add_worker(), cluster.add_worker()
+    for _ in range(2):
+        cluster.add_worker()
     file = grid(method="frozen", variants={"sound": {}, "lost": {"data": "nowhere", "seed": 1}})
     out = tmp_path / "out"
     code, _, err = tppr_command("compare", file, "--out", out, "--scheduler", cluster.address)
     assert code == 1
     assert "1 of 3 runs failed" in err
     assert "'nowhere' does not exist" in err
-    tppr.compare(file, out=tmp_path / "local", only="sound")
-    assert list(map(outcomes(out).get, sorted(outcomes(out)))) == [
-        own for _, own in sorted(outcomes(tmp_path / "local").items())
-    ]
+    tppr.compare(file, out=(local := tmp_path / "local"), only="sound")
+    assert sorted(outcomes(out).values(), key=str) == sorted(outcomes(local).values(), key=str)
     assert tppr.info(next(out.glob("runs/sound*/model"))).method == "frozen"
 
 

@@ -19,6 +19,7 @@ import tppr
 from tppr import TpprError
 from tppr.encoders.loading import load_encoder
 from tppr.encoders.readout import Tap, parse_readout
+from tppr.flops import Tally, counting
 from tppr.storage.model_folder import read_card, read_part
 
 VIT = SHAPE | {"patch_size": 4, "image_size": 16, "intermediate_size": 48}
@@ -98,6 +99,14 @@ def test_features_are_the_model_s_own_under_its_own_processor(saved, family):
     images = torch.tensor(picture.getpixel((0, 0)), dtype=torch.uint8).view(1, 3, 1, 1)
     found = encoder.features(images.expand(1, 3, 16, 16), encoder.no_prompts)
     assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_its_operations_are_counted_with_those_of_attention(saved, backbone):
+    encoder, tally = load(saved("registers")), Tally()
+    with counting(tally):
+        encoder.features(torch.zeros(5, 3, 16, 16), encoder.no_prompts)
+    block = backbone.blocks[0].flops(tokens=1 + 4 + 16, prompts=0, class_only=False)
+    assert tally.flops == 5 * (2 * 16 * 48 * 32 + 3 * block.forward)
 
 
 def test_every_tap_of_the_fused_vit_is_transformers_own(tiny_dinov2):

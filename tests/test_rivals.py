@@ -86,7 +86,7 @@ class TestPilora:
         assert (found[0] - prototypes[1, 0]).norm() < 0.03
 
     def test_the_model_multiplies_the_sums_and_old_prototypes_stay(self, federation):
-        own = federation("pilora")
+        own = federation("pilora", **{"train.prompt_lr": 0.003})
         one, both = (task[-1].state for task in own.learn())
         summed = one.weights["prompts"] + both.weights["prompts"]
         assert_close(own.server.classifier(both).prompts, summed)
@@ -94,7 +94,8 @@ class TestPilora:
 
     def test_the_penalty_moves_a_away_from_the_earlier_ones(self, federation):
         def overlap(weight):
-            state = federation("pilora", **{"pilora.overlap_weight": weight}).learn()[-1][-1].state
+            changes = {"pilora.overlap_weight": weight, "train.prompt_lr": 0.003}
+            state = federation("pilora", **changes).learn()[-1][-1].state
             return pilora.overlap(state.earlier[1], state.earlier[:1])
 
         assert overlap(0.5) < 0.8 * overlap(0)

@@ -6,6 +6,7 @@ A death breaks a whole pool, so each worker is a pool of its own.
 import json
 import logging
 import os
+import signal
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -113,6 +114,7 @@ def _ended(busy: dict[int, _Worker], commentary: Commentary) -> list[int]:
 def _begin(pipe: Connection) -> None:
     global _to_parent
     _to_parent = pipe
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends us
     Thread(target=_end_with_the_parent, daemon=True).start()
     logging.getLogger("tppr").setLevel(logging.INFO)
     logging.getLogger("tppr").addHandler(_Telling())

@@ -10,8 +10,10 @@ from tppr.storage.results import Results
 from tppr.storage.run_folder import RunFolder
 
 _RESULTS = "results.json"
-# The receiver writes the settings and the page itself, and a finished run needs no checkpoint.
-_TRAVELS = re.compile(r"results\.json|(model|synthetic)/\w[\w-]*\.(json|safetensors)", re.ASCII)
+# The receiver writes the settings itself, and a finished run needs no checkpoint.
+_TRAVELS = re.compile(
+    r"results\.json|report\.html|(model|synthetic)/\w[\w-]*\.(json|safetensors)", re.ASCII
+)
 
 
 def pack_run(folder: RunFolder) -> bytes:

@@ -70,6 +70,13 @@ CASES |= {
     "frozen-wide": {"method": "frozen", "frozen.random_features": 24, "statistics.cosine": True},
     "moments-cosine": {"method": "moments", "train.schedule": "cosine", "moments.server_step": 0},
     "tppr-learned": {"method": "tppr", "tppr.inter_replay": "learned", "tppr.unit_rows": True},
+    "tppr-published": {
+        "method": "tppr",
+        "recipe": "published",
+        "synthesis.generator": "supplement",
+    },
+    "tppr-whitened": {"method": "tppr", "recipe": "whitened"},
+    "tppr-totals": {"method": "tppr", "recipe": "totals"},
     "tppr-attention": {"method": "tppr", "tppr.inter_replay": "attention"},
 }
 

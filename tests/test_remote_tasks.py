@@ -58,9 +58,14 @@ def images_taught(hosts):
     return sum(own.images for own in tppr.info(hosts.model).classes)
 
 
-@pytest.mark.parametrize("method", REMOTE_METHODS)
-def test_every_method_gives_the_model_of_one_process_though_sites_restart(make_hosts, method):
-    hosts, lost = make_hosts(method), set()
+@pytest.mark.parametrize(
+    "settings",
+    [{"method": name} for name in REMOTE_METHODS]
+    + [{"method": "tppr", "recipe": name} for name in ("whitened", "totals")],
+    ids=lambda settings: "-".join(settings.values()),
+)
+def test_every_method_gives_the_model_of_one_process_though_sites_restart(make_hosts, settings):
+    hosts, lost = make_hosts(**settings), set()
 
     def restart_once_in_every_step(site, order, reply):
         if site != "b" or (step := json.dumps(header(order))) in lost:

@@ -70,4 +70,4 @@ def test_the_page_shows_every_stored_row(name):
 def test_the_readme_repeats_the_headline_table():
     readme = (ROOT / "README.md").read_text("utf-8")
     for row in stored("headline").rows:
-        assert f"| `{row.name}` {figures(row)}" in readme
+        assert re.search(rf"\| `{row.name}`[^|]* {re.escape(figures(row))}", readme)

@@ -73,6 +73,16 @@ def test_masks_are_no_cover_for_a_method_that_exposes_each_site(hosts):
         hosts.learn(masked=True, quorum=3)
 
 
+def test_a_method_that_is_set_to_add_statistics_needs_its_own_leave(hosts, learn_settings):
+    hosts.settings = learn_settings | {"method": "tppr", "recipe": "totals", "rounds": 1}
+    hosts.write_rules("a", 'methods = "tppr"')
+    with pytest.raises(TpprError, match="rule 'methods'"):
+        hosts.learn(quorum=3)
+    hosts.write_rules("a", 'methods = "TPPR + statistics"')
+    hosts.learn(quorum=3)
+    assert tppr.info(hosts.model).method == "tppr"
+
+
 def test_a_lesson_within_all_rules_passes_and_is_logged(hosts):
     hosts.write_rules(
         "a",

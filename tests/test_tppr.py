@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from tppr.adapters.subspace import TokenMoments, leading_directions
-from tppr.methods.tppr import project_step
+from tppr.methods.ingredients.protection import project_step
 
 OFF = {"tppr.projection": False, "tppr.intra_replay": False, "tppr.inter_replay": "off"}
 NEUTRAL = {"tppr.energy": 0, "tppr.alpha": 1, "tppr.mix": 1}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
+from pydantic import AfterValidator, Field, ValidationError, field_validator
 
 from tppr.adapters.choice import AdapterSettings
 from tppr.data.dataset import DataSettings
@@ -18,17 +18,16 @@ from tppr.encoders import kinds
 from tppr.errors import TpprError
 from tppr.federation.roles import Method
 from tppr.methods import all_methods, check_fit, find_method
-from tppr.settings import Section
-from tppr.settings_files import Flat
+from tppr.settings import AnyCase, Section
+from tppr.settings_files import Flat, flatten
 from tppr.storage import migrations
 
 logger = logging.getLogger(__name__)
 
 
 _PER_METHOD = "per_method."
+_UNLESS_STORED = "unless_stored."
 _PATH_KEYS = ("data", "backbone", "text.encoder", "dddr.model")
-
-AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
 class Setup(Section):
@@ -93,7 +92,8 @@ def resolve(kind: type[General], *layers: Flat, flags: Flat) -> Config[General]:
 
     A layer may carry settings of several methods: those that the chosen method lacks are dropped.
     A table `per_method.NAME` counts only if NAME is chosen, and one of `kinds.CONDITIONS` only on
-    an encoder that meets it.
+    an encoder that meets it. A preset's table `unless_stored` yields to the layers before it.
+    The method's recipe, wherever it is named, changes only defaults.
     """
     known = {key for method in all_methods().values() for key in keys_of(method.settings)}
     known |= set(keys_of(kind))
@@ -106,7 +106,9 @@ def resolve(kind: type[General], *layers: Flat, flags: Flat) -> Config[General]:
     if built_in := kinds.built_in_kind(backbone):  # any other is checked when it is loaded
         check_fit(name, backbone, built_in)
     conditions = kinds.conditions_met_by(backbone)
-    merged = _merge((method.conditional_defaults, *layers), known, name, conditions)
+    recipe = str(_merge(layers, known, name, conditions).get("recipe")).strip().lower()
+    defaults = dict(method.recipes.get(recipe, {})), method.conditional_defaults
+    merged = _merge((*defaults, *layers), known, name, conditions)
     if method.protocol.keys() - set(keys_of(kind)):
         raise TpprError(f"The method '{name}' is only a yardstick for experiments: use tppr run.")
     for key in sorted(flags.keys() & known - {*keys_of(kind), *keys_of(method.settings)}):
@@ -140,6 +142,11 @@ def defaults_behind(stored: Flat) -> Flat:
     outside = method.earlier_defaults
     implied = migrations.implied_by(stored, [outside] if isinstance(outside, Mapping) else outside)
     own = f"{_PER_METHOD}{stored['method']}."
+    # What is a default anyway must not overrule the recipe of a run that joins a comparison.
+    today = flatten(method.settings().model_dump()) if method.recipes else {}
+    for key in {key for recipe in method.recipes.values() for key in recipe} & implied.keys():
+        if implied[key] == today[key]:
+            del implied[key]
     # A method that joins a stored comparison must see the same pictures as the others.
     return {key if key == "window" else own + key: value for key, value in implied.items()}
 
@@ -151,15 +158,15 @@ def _merge(
     merged: Flat = {}
     for layer in layers:
         for key in sorted(layer, key=lambda key: (bool(_condition(key)), _PER_METHOD in key)):
-            condition = _condition(key)
-            plain = key.removeprefix(f"{condition}.") if condition else key
+            condition, yields = _condition(key), key.startswith(_UNLESS_STORED)
+            plain = key.removeprefix(f"{condition}." if condition else _UNLESS_STORED)
             applies = not condition or condition in conditions
             if plain.startswith(_PER_METHOD):
                 only_for, _, plain = plain.removeprefix(_PER_METHOD).partition(".")
                 find_method(only_for)
                 applies &= only_for == method
             _check_known(plain, known)
-            if applies:
+            if applies and not (yields and plain in merged):
                 merged[plain] = _stored_form(plain, layer[key])
     return merged
 

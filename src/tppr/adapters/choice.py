@@ -22,6 +22,8 @@ class AdapterSettings(Section):
     """It covers the first so many blocks. 0 is all."""
     prompts: int = Field(default=10, ge=1, le=256)
     """Prompts in each block."""
+    prompt_start: Literal["tokens", "random"] = "tokens"
+    """Patch tokens of procedural images, or the uniform draws of VPT."""
     rank: int = Field(default=16, ge=1, le=1024)
     """Of the low-rank factors."""
     components: int = Field(default=10, ge=1, le=1024)
@@ -38,4 +40,4 @@ def adapter_for(encoder: Encoder, settings: AdapterSettings) -> Adapter:
         return LowRank(encoder, blocks, settings.rank)
     if settings.adapter == "pool":
         return PromptPool(encoder, blocks, settings.prompts, settings.components)
-    return DeepPrompts(encoder, settings.prompts, blocks)
+    return DeepPrompts(encoder, settings.prompts, blocks, settings.prompt_start == "random")

@@ -26,6 +26,8 @@ class DeepPrompts(Adapter):
     length: int
     blocks: int | None = None
     """The first so many have prompts. None is all."""
+    random: bool = False
+    """Whether they start as VPT's do."""
     usual_head = "cosine"
 
     def new_weights(self, stream: torch.Generator) -> Tensors:
@@ -37,11 +39,14 @@ class DeepPrompts(Adapter):
         """
         vit = self.encoder
         prompts = torch.zeros(vit.depth, self.length, vit.width, device=vit.device)
+        deviation = math.sqrt(2 / (3 * vit.patch_size**2 + vit.width))
+        if self.random:
+            uniform = (2 * torch.rand(prompts.shape, generator=stream) - 1) * math.sqrt(3)
+            return {PROMPTS: (deviation * uniform).to(prompts)[: self.blocks]}
         for slot, image in enumerate(dead_leaves(self.length, stream)):
             patch = int(torch.randint(vit.grid**2, (), generator=stream))
             for block, tokens in vit.patch_tokens(image[None], vit.no_prompts):
                 prompts[block, slot] = tokens[patch]
-        deviation = math.sqrt(2 / (3 * vit.patch_size**2 + vit.width))
         return {PROMPTS: (prompts * (deviation / prompts.std(-1, keepdim=True)))[: self.blocks]}
 
     @property

@@ -13,6 +13,10 @@ from tppr.encoders.vit import PromptedViT
 
 RankRule = Literal["energy", "elbow"]
 
+# Directions that are damped by less are not worth their bytes.
+_LEAST_DAMPING = 0.05
+_TINY = 1e-30
+
 
 class TokenMoments:
     """The uncentred second moment of all rows "token + prompt", without forming the pairs."""
@@ -61,6 +65,16 @@ def leading_directions(moment: Tensor, energy: float, rule: RankRule = "energy")
         held_before = values.cumsum(0) - values
         rank = int((held_before < energy * values.sum()).sum())
     return vectors[:, :rank].float().contiguous()
+
+
+def damped_directions(moment: Tensor, knee: float) -> Tensor:
+    """(D, R) eigenvectors, shortened so that I − UUᵀ is (I + moment / knee)^−½ along them.
+
+    Applied to a gradient and again to the step, that is a damped natural gradient.
+    """
+    values, vectors = torch.linalg.eigh(moment)
+    removed = 1 - (1 + values.clamp(min=0) / max(knee, _TINY)).rsqrt()
+    return (vectors * removed.sqrt())[:, removed > _LEAST_DAMPING].float().contiguous()
 
 
 def _elbow(values: Tensor) -> int:

@@ -14,7 +14,7 @@ from tppr.inference.evaluation import Evaluation
 from tppr.inference.figures import ClassScore
 from tppr.inference.inspection import ModelInfo
 from tppr.progress import clock
-from tppr.reporting.comparison import Comparison
+from tppr.reporting.comparison import Comparison, with_recipe
 from tppr.reporting.sheets import full_sheet
 from tppr.storage.results import Results
 from tppr.text import printable
@@ -41,7 +41,7 @@ def run_summary(results: Results) -> Table:
         "Compute": "n/a" if results.flops is None else in_words(results.flops),
         "Time": clock(results.seconds),
     }
-    return _table(["Method", results.method], rows.items())
+    return _table(["Method", with_recipe(results.method, results.recipe)], rows.items())
 
 
 def comparison_summary(comparison: Comparison) -> Table:

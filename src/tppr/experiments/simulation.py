@@ -201,6 +201,7 @@ class Simulation:
         prompts, total = self._server.trainable_parameters(state)
         return Results(
             method=self._federation.config.general.method,
+            recipe=getattr(self._federation.config.method, "recipe", None),
             final_accuracy=account.tasks[-1].accuracy,
             mean_accuracy=fmean(task.accuracy for task in account.tasks),
             forgetting=metrics.forgetting(matrix),

@@ -157,6 +157,10 @@ class Method:
     under_budget: "Method | None" = None
     """Its form under a privacy budget, if it has one. That has a single round, in which a site
     gives `Sums` of features of at most unit length, and the server gets `NoisySums`."""
+    recipes: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    """The defaults that differ under each value of its setting `recipe`, if it has that."""
+    adds_statistics: Callable[[Any], bool] = lambda settings: False
+    """Whether these settings have sites send sums over their images that its defaults do not."""
 
     @property
     def need(self) -> Need:

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from tppr.data.procedural import dead_leaves
 from tppr.heads.classifier import Classifier, directions
+from tppr.heads.sums import Sums, unpack
 from tppr.heads.trained import TrainedHead
 
 # A row's length does not change the logits, but an SGD step turns it by 1 / length².
 _ROW_LENGTH = 0.4
+# These keep the whitening finite where all images are one and the same.
+_SMALL_SPHERE, _LEAST_SPREAD = 1e-8, 1e-3
 
 
 class CosineHead(TrainedHead):
@@ -34,6 +37,21 @@ class CosineHead(TrainedHead):
         features = encode(dead_leaves(self.probe_images, stream)).cpu().double()
         whitening = whitening_of(features.T @ features, self.settings.whitening_floor)
         return replace(self, whitening=whitening.to(self.whitening.device))
+
+    def in_view_of(self, sums: Sums, rows: Tensor, by_class: bool) -> tuple[Self, Tensor]:
+        """A row is its class's whitened mean if the sums have that. Any other is carried over."""
+        moment = unpack(sums.second_moment) + _SMALL_SPHERE * torch.eye(self.width)
+        # The floor is a share of the spread, which for images of one kind is far below the mean.
+        spread = float(1 - sums.images * sums.mean.square().sum() / moment.trace())
+        floor = self.settings.whitening_floor * max(spread, _LEAST_SPREAD)
+        whitening = whitening_of(moment, floor).to(rows.device)
+        moved = torch.linalg.solve(self.whitening, rows, left=False) @ whitening
+        if by_class:
+            means = (sums.class_means - sums.mean).to(rows) @ whitening
+            has_mean = (sums.counts > 0) & (sums.counts < sums.images)
+            moved = torch.where(has_mean[:, None].to(rows.device), means, moved)
+        lengths = _ROW_LENGTH if by_class else rows.norm(dim=1, keepdim=True)
+        return replace(self, whitening=whitening), lengths * F.normalize(moved)
 
     def embed(self, features: Tensor) -> Tensor:
         return directions(features, self.whitening)

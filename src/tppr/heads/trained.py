@@ -14,6 +14,7 @@ from pydantic import Field
 from torch import Tensor
 
 from tppr.heads.classifier import Classifier
+from tppr.heads.sums import Sums
 from tppr.settings import Section
 
 HEAD = "head"
@@ -49,6 +50,10 @@ class TrainedHead(ABC):
     def fitted_to(self, encode: Callable[[Tensor], Tensor], stream: torch.Generator) -> Self:
         """With the whitening that suits the features which `encode` gives."""
         return self
+
+    def in_view_of(self, sums: Sums, rows: Tensor, by_class: bool) -> tuple[Self, Tensor]:
+        """With the whitening that suits summed features, and rows to go with it."""
+        return self, rows
 
     @abstractmethod
     def embed(self, features: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def preview(
     taught = read_part(folder.model, card, "history")["digests"].tolist() if card else []
     with ExitStack() as resources:
         try:
-            rules.check_model(setup.method, setup.backbone)
+            rules.check_model(config)
             rules.check_lesson(setup.method, terms.budget if terms else None, masked)
             pinned = name_for(card.backbone, setup.backbone) if card else None
             federation = Federation(config, pinned=pinned, private=bool(terms))

@@ -9,18 +9,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from tppr.adapters.adapter import Optimizer
+from tppr.encoders.encoder import BODY
 from tppr.encoders.label_text import TextSettings
-from tppr.federation.roles import Common, Method, Replay
+from tppr.federation.phases import Phase
+from tppr.federation.roles import Answer, Common, Method, Replay
 from tppr.federation.task import Shard, Task
 from tppr.federation.training import Batch, TrainSettings
+from tppr.heads.classifier import Classifier
 from tppr.heads.distillation import soft_cross_entropy
 from tppr.heads.text_map import TEXT_MAP, Anchors, Outputs, new_text_map, read_out
 from tppr.heads.trained import HEAD
@@ -33,13 +36,23 @@ from tppr.methods.finetune import (
 )
 from tppr.methods.ingredients.anchors import LabelAnchors
 from tppr.methods.ingredients.pool import Pool, PoolBriefing, PoolOptions, no_pool, shown_replay
+from tppr.methods.ingredients.recipes import LANDER_RECIPES, STANDARD, Recipe
+from tppr.methods.ingredients.statistics import ServerStatistics, SharedStatistics, SiteStatistics
 from tppr.methods.ingredients.teacher import brief_on_teacher
 from tppr.records import Record, Tensors
 from tppr.seeding import torch_stream
+from tppr.settings import AnyCase
+from tppr.synthesis.matching import matched_pool, matching_cost
 from tppr.synthesis.text_inversion import TextInversion, TextInversionSettings
 
+Rates = dict[str, tuple[Optimizer, float]]
 
-class LanderOptions(PoolOptions):
+FIXED = ("recipe", "lander.statistics", "lander.depths")
+
+
+class LanderOptions(PoolOptions, SharedStatistics):
+    pool: Literal["text", "totals", "none"] = "text"
+    """Made by LANDER's generator from the labels' texts, or fitted to the sums by class."""
     current_weight: float = Field(default=0.2, gt=0)
     """α_cur: of the loss on real images."""
     previous_weight: float = Field(default=0.4, ge=0)
@@ -60,6 +73,12 @@ class LanderOptions(PoolOptions):
     relative: bool = True
     """Divide the loss by w_cur, so that new rows of the head learn as fast in every task."""
 
+    @model_validator(mode="after")
+    def _pool_has_its_sums(self) -> Self:
+        if self.pool == "totals" and self.statistics != "classes":
+            raise ValueError('pool = "totals" needs statistics = "classes"')
+        return self
+
     def anchors(self, embeddings: Tensor) -> Anchors:
         return Anchors(embeddings, self.bounding_weight, self.radius)
 
@@ -70,13 +89,20 @@ class LanderTraining(TrainSettings):
 
 
 class LanderSettings(NetworkSettings):
+    recipe: Annotated[Recipe, AnyCase] = STANDARD
+    """A named form of the method, which changes the defaults of other settings."""
     train: LanderTraining = LanderTraining()
     text: TextSettings = TextSettings()
     lander: LanderOptions = LanderOptions()
     synthesis: TextInversionSettings = TextInversionSettings()
 
-    def text_map_optimizer(self) -> dict[str, tuple[Optimizer, float]]:
-        return {TEXT_MAP: (self.train.prompt_optimizer, self.lander.map_lr)}
+    def adds_statistics(self) -> bool:
+        return self.lander.statistics != "none"
+
+    def optimizers(self, plain: Rates, task: Task) -> Rates:
+        kind, rate = plain[BODY]
+        own = {BODY: (kind, rate * self.lander.step_share(task))}
+        return plain | own | {TEXT_MAP: (kind, self.lander.map_lr)}
 
 
 @dataclass(frozen=True)
@@ -85,6 +111,8 @@ class LanderState(FinetuneState):
     """(classes, E) label-text embeddings."""
     student: Tensors
     """For the report, until the task's first round."""
+    totals: Tensors
+    """Those of a `Totals`, or none where sites send no statistics."""
 
 
 @dataclass(frozen=True)
@@ -104,30 +132,46 @@ class TextReplay:
     def __init__(self, server: FinetuneServer, settings: LanderSettings) -> None:
         self._server, self._settings = server, settings
         self._anchors = LabelAnchors(settings.text, settings.lander.radius)
+        self.statistics = ServerStatistics(server, settings.lander)
 
     def initial_state(self, plain: FinetuneState) -> LanderState:
         backbone, width = self._server.backbone, self._anchors.width
         text_map = new_text_map(width, backbone.width, torch_stream(self._server.seed, "text map"))
         weights, anchors = plain.weights | {TEXT_MAP: text_map}, torch.zeros(0, width)
-        return LanderState(weights, plain.whitening, anchors, student={}).to(backbone.device)
+        return LanderState(weights, plain.whitening, anchors, {}, {}).to(backbone.device)
 
     def open_task(self, state: Any, task: Task) -> tuple[Any, LanderBriefing]:
-        server, settings = self._server, self._settings
         anchors, pool = self._anchors.grown(state.anchors, task), no_pool()
-        if task.known:
-            stream = torch_stream(server.seed, "synthesis", task.index)
-            known = settings.lander.anchors(state.anchors)
-            inversion = TextInversion(server.teacher(state), known, settings.synthesis, stream)
-            pool = inversion.make_pool()
-            state = replace(state, student=inversion.taught_student())
-        teacher = brief_on_teacher(server, state, task)
+        state, kind = self.statistics.opened(state), self._settings.lander.pool
+        if task.known and kind != "none":
+            stream = torch_stream(self._server.seed, "synthesis", task.index)
+            make = self._inverted if kind == "text" else self._matched
+            pool, student = make(state, stream)
+            state = replace(state, student=student)
+        teacher = brief_on_teacher(self._server, state, task)
         briefing = LanderBriefing(**vars(teacher), pool=pool, anchors=anchors)
         return replace(state, anchors=anchors), briefing
 
     def cost(self, task: Task, images: int) -> float:
-        synthesis, steps = self._settings.synthesis, self._server.steps(images)
-        replay = self._settings.lander.cost(synthesis.rounds * synthesis.batch, steps)
-        return bool(task.known) * (synthesis.cost + replay)
+        options, synthesis = self._settings.lander, self._settings.synthesis
+        share = self._server.rounds(task) / self._settings.rounds
+        spared = 2 * (1 - share) * self._server.trained_images(images)
+        size, summing = synthesis.rounds * synthesis.batch, self.statistics.cost(images) - spared
+        if not task.known or options.pool == "none":
+            return summing
+        making = synthesis.cost if options.pool == "text" else matching_cost(size, synthesis.steps)
+        return summing + making + options.cost(size, share * self._server.steps(images))
+
+    def _inverted(self, state: Any, stream: torch.Generator) -> tuple[Tensor, Tensors]:
+        settings, teacher = self._settings, self._server.teacher(state)
+        known = settings.lander.anchors(state.anchors)
+        inversion = TextInversion(teacher, known, settings.synthesis, stream)
+        return inversion.make_pool(), inversion.taught_student()
+
+    def _matched(self, state: Any, stream: torch.Generator) -> tuple[Tensor, Tensors]:
+        teacher, synthesis = self._server.teacher(state), self._settings.synthesis
+        readout = self._settings.lander.readout(self._server.backbone)
+        return matched_pool(teacher, readout, self.statistics.sums(state), synthesis, stream), {}
 
 
 class LanderLoss:
@@ -181,6 +225,7 @@ class LanderLoss:
 
 
 class LanderServer(FinetuneServer):
+    settings: LanderSettings
     state_type: type[Record] = LanderState
     briefing_type: type[Record] = LanderBriefing
 
@@ -194,6 +239,15 @@ class LanderServer(FinetuneServer):
     def open_task(self, state: LanderState, task: Task) -> tuple[LanderState, LanderBriefing]:
         state, briefing = self.text_replay.open_task(state, task)
         return super().open_task(state, task)[0], briefing
+
+    def rounds(self, task: Task) -> int:
+        return self.settings.lander.rounds(task, self.settings.rounds)
+
+    def phases(self, task: Task) -> list[Phase]:
+        return self.text_replay.statistics.around(super().phases(task))
+
+    def classifier(self, state: Any) -> Classifier:
+        return self.text_replay.statistics.classifier(state) or super().classifier(state)
 
     def absorb(self, state: Any, task: Task, round_index: int, total: Any) -> Any:
         return super().absorb(replace(state, student={}), task, round_index, total)
@@ -212,6 +266,10 @@ class LanderSite(FinetuneSite):
         super().__init__(settings, common, task, briefing)
         self.pool = Pool(self, settings.lander)
         self.lander_loss = LanderLoss(self, self.pool, settings.lander)
+        self.statistics = SiteStatistics(self, settings.lander)
+
+    def answers(self) -> dict[str, Answer]:
+        return self.statistics.answers()
 
     def batches(self, shard: Shard, round_index: int) -> Iterator[Batch]:
         return self.pool.added_to(super().batches(shard, round_index), shard, round_index)
@@ -220,7 +278,7 @@ class LanderSite(FinetuneSite):
         return self.lander_loss(weights, features, batch)
 
     def optimizers(self) -> dict[str, tuple[Optimizer, float]]:
-        return super().optimizers() | self.settings.text_map_optimizer()
+        return self.settings.optimizers(super().optimizers(), self.task)
 
 
 # As published, without our additions to the head and the pool.
@@ -242,4 +300,12 @@ _ON_RESNET = {
     "synthesis.student_decay": 2e-4,
 }
 
-METHOD = Method(LanderSettings, LanderServer, LanderSite, on_resnet=_ON_RESNET)
+METHOD = Method(
+    LanderSettings,
+    LanderServer,
+    LanderSite,
+    on_resnet=_ON_RESNET,
+    recipes=LANDER_RECIPES,
+    adds_statistics=LanderSettings.adds_statistics,
+    fixed=FIXED,
+)

@@ -3,11 +3,11 @@ Class-Incremental Learning", ICCV 2025): LANDER's ingredients on deep prompts, a
 
 P is the server's prompts, p a site's, and P° the server's at the end of the previous task.
 
-    eq. 3–6    projection          `protected_directions`, `project_step`
+    eq. 3–6    projection          `ingredients/protection.py`
     eq. 7      intra-task replay   `blended_prompts`
     eq. 8–10   inter-task replay   `replayed_prompts`
 
-Shapes: L prompts, D width, R protected directions.
+Shapes: L prompts, D width.
 """
 
 from collections.abc import Iterator
@@ -15,46 +15,51 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 from torch import Tensor
 
 from tppr.adapters.adapter import Optimizer
 from tppr.adapters.prompts import PROMPTS
-from tppr.adapters.subspace import RankRule, block_moments, leading_directions
 from tppr.encoders.kinds import Need
 from tppr.encoders.vit import PromptedViT
 from tppr.errors import TpprError
 from tppr.federation.averaging import Update
-from tppr.federation.roles import Common, Method, Replay
+from tppr.federation.phases import IfMissing, Phase
+from tppr.federation.roles import Answer, Common, Method, Replay, one_by_one
 from tppr.federation.task import Shard, Task
 from tppr.federation.training import Batch
+from tppr.heads.classifier import Classifier
 from tppr.methods.finetune import FinetuneServer, FinetuneSite
 from tppr.methods.ingredients.pool import Pool, shown_replay
+from tppr.methods.ingredients.protection import (
+    Moments,
+    ProjectionOptions,
+    measured,
+    project_in_place,
+    protected_directions,
+)
+from tppr.methods.ingredients.recipes import TPPR_RECIPES
+from tppr.methods.ingredients.statistics import SiteStatistics
 from tppr.methods.lander import (
+    FIXED,
     LanderBriefing,
     LanderLoss,
     LanderSettings,
     LanderState,
     TextReplay,
 )
+from tppr.network import network_on
 from tppr.records import Notes, Record, Tensors
-from tppr.settings import Section
+from tppr.seeding import torch_stream
 
 MIX_LOGITS = "mix_logits"
 """Key of the (blocks, 1, 1) logits of a learned λ among the weights."""
+MEASURE = "measure"
+
+_USUAL_SITES = 5
 
 
-class TpprOptions(Section):
-    projection: bool = True
-    """Keep prompt steps out of the directions that old classes use (eq. 3–6)."""
-    first_block: int = Field(default=6, ge=0)
-    """u_s: the first projected block, counted from 0; this many blocks train freely."""
-    rank_rule: RankRule = "energy"
-    """How many directions to protect."""
-    energy: float = Field(default=0.95, ge=0, le=1)
-    """Share of the pool's token energy that the "energy" rule protects. 0 protects nothing."""
-    unit_rows: bool = False
-    """Scale tokens and prompts to length 1 first, so that a few huge tokens do not dominate."""
+class TpprOptions(ProjectionOptions):
     intra_replay: bool = True
     """Blend each round's average with the last round's prompts (eq. 7)."""
     alpha: float = Field(default=0.5, gt=0, le=1)
@@ -68,43 +73,46 @@ class TpprOptions(Section):
 
 
 class TpprSettings(LanderSettings):
-    tppr: TpprOptions = TpprOptions()
+    tppr: TpprOptions = Field(default=TpprOptions(), validate_default=True)
+
+    @field_validator("tppr")
+    @classmethod
+    def _has_images(cls, tppr: TpprOptions, info: ValidationInfo) -> TpprOptions:
+        has_no_pool = "lander" in info.data and info.data["lander"].pool == "none"
+        if has_no_pool and tppr.projection and not tppr.at_sites:
+            raise ValueError('measured_on = "pool" needs a pool, but lander.pool is "none"')
+        return tppr
+
+    def adds_statistics(self) -> bool:
+        return super().adds_statistics() or self.tppr.at_sites
 
 
 @dataclass(frozen=True)
 class TpprState(LanderState):
     previous: Tensor
     """P°. It has length 0 while no inter-task replay applies."""
+    moments: Tensors
+    """Those of the `Moments` of all images so far, if the sites measure them."""
 
 
 @dataclass(frozen=True)
 class TpprBriefing(LanderBriefing):
     protected: Tensors
-    """Orthonormal (D, rank) directions by block index."""
+    """(D, rank) directions by block index: orthonormal, or shorter where they are only damped."""
+    protected_mixes: Tensors
+    """(L, rank): likewise for the mixes of a block's prompts, under the conditions on attention."""
 
     def notes(self) -> Notes:
         ranks = [self.protected[block].shape[1] for block in sorted(self.protected, key=int)]
         return {"protected_ranks": ranks} if ranks else {}
 
 
-def protected_directions(
-    vit: PromptedViT, pool: Tensor, previous: Tensor, options: TpprOptions
-) -> Tensors:
-    """Eq. 3–5: for each block u ≥ u_s, the leading right singular vectors U of the rows
-    s = (a patch token of the pool, as it enters u) + P°_u. The others are the paper's V₀.
+@dataclass(frozen=True)
+class Measure(Record):
+    """Server to site: give your images' `Moments` under this model."""
 
-    They are the eigenvectors of the rows' second moment, so the rows are never formed.
-    """
-    moments = block_moments(vit, pool, previous, options.first_block, options.unit_rows)
-    return {
-        str(block): leading_directions(moment, options.energy, options.rank_rule).to(vit.device)
-        for block, moment in moments.items()
-    }
-
-
-def project_step(step_LD: Tensor, protected_DR: Tensor) -> Tensor:
-    """Eq. 6: Δp·V₀V₀ᵀ, where V₀V₀ᵀ = I − UUᵀ."""
-    return step_LD - step_LD @ protected_DR @ protected_DR.mT
+    prompts: Tensor
+    whitening: Tensor
 
 
 def blended_prompts(average: Tensor, last: Tensor, options: TpprOptions) -> Tensor:
@@ -144,21 +152,30 @@ class TpprServer(FinetuneServer):
 
     def initial_state(self) -> TpprState:
         state = self.text_replay.initial_state(super().initial_state())
-        return TpprState(**vars(state), previous=state.weights[PROMPTS][:, :0])
+        return TpprState(**vars(state), previous=state.weights[PROMPTS][:, :0], moments={})
 
     def open_task(self, state: TpprState, task: Task) -> tuple[TpprState, TpprBriefing]:
-        options, protected = self.settings.tppr, Tensors()
+        options, moments = self.settings.tppr, Moments({}, {})
         state, briefing = self.text_replay.open_task(state, task)
         if task.known and options.projection:
-            prompts = briefing.teacher[PROMPTS]
-            protected = protected_directions(self.backbone, briefing.pool, prompts, options)
+            moments = self._moments(state, briefing, task)
         if task.known and options.inter_replay != "off":
             state = replace(state, previous=state.weights[PROMPTS])
         if task.known and options.inter_replay == "learned":
             mix = state.previous.new_full((self.backbone.depth, 1, 1), options.mix)
             state = replace(state, weights=state.weights | {MIX_LOGITS: mix.logit(eps=1e-6)})
         state, _ = super().open_task(state, task)
-        return state, TpprBriefing(**vars(briefing), protected=protected)
+        protected = (protected_directions(own, options) for own in vars(moments).values())
+        return state, TpprBriefing(*vars(briefing).values(), *protected).to(self.backbone.device)
+
+    def rounds(self, task: Task) -> int:
+        return self.settings.lander.rounds(task, self.settings.rounds)
+
+    def phases(self, task: Task) -> list[Phase]:
+        phases = self.text_replay.statistics.around(super().phases(task))
+        steps = self._measure, self._no_moments, self._measured
+        measure = Phase(MEASURE, Moments, IfMissing.GO_ON, *steps)
+        return [*phases, measure] if self.settings.tppr.at_sites else phases
 
     def absorb(self, state: TpprState, task: Task, round_index: int, total: Update) -> TpprState:
         options, weights = self.settings.tppr, total.applied_to(state.weights)
@@ -175,11 +192,37 @@ class TpprServer(FinetuneServer):
         prompts = replayed_prompts(state.weights, state.previous, self.settings.tppr)
         return state.weights | {PROMPTS: prompts}
 
+    def classifier(self, state: TpprState) -> Classifier:
+        return self.text_replay.statistics.classifier(state) or super().classifier(state)
+
     def replay(self, state: TpprState, briefing: TpprBriefing) -> Replay | None:
         return shown_replay(briefing.pool, self.network(state), state.student)
 
     def cost(self, task: Task, images: int) -> float:
-        return super().cost(task, images) + self.text_replay.cost(task, images)
+        options, synthesis = self.settings.tppr, self.settings.synthesis
+        # The number of sites is not known here.
+        at_sites = min(images, _USUAL_SITES * options.site_images)
+        in_pool = bool(task.known) * synthesis.rounds * synthesis.batch
+        seen = at_sites if options.at_sites else in_pool
+        measuring = options.projection * seen * (2 if options.directions == "sensitivity" else 1)
+        return super().cost(task, images) + self.text_replay.cost(task, images) + measuring
+
+    def _moments(self, state: TpprState, briefing: LanderBriefing, task: Task) -> Moments:
+        options, length = self.settings.tppr, self.settings.model.prompts
+        if options.at_sites:
+            return Moments.from_tensors(state.moments)
+        stream, prompts = torch_stream(self.seed, MEASURE, task.index), briefing.teacher[PROMPTS]
+        return measured(self.network(state), briefing.pool, prompts, length, options, stream)
+
+    def _measure(self, state: TpprState, task: Task, index: int) -> Measure:
+        return Measure(self.finished(state)[PROMPTS], state.whitening)
+
+    def _no_moments(self, state: TpprState, task: Task, index: int) -> Moments:
+        return Moments.blank(self.backbone, self.settings.model.prompts, self.settings.tppr)
+
+    def _measured(self, state: TpprState, task: Task, index: int, total: Moments) -> TpprState:
+        new = total.to_tensors()
+        return replace(state, moments={key: new[key] + state.moments.get(key, 0) for key in new})
 
 
 class TpprSite(FinetuneSite):
@@ -190,6 +233,11 @@ class TpprSite(FinetuneSite):
         super().__init__(settings, common, task, briefing)
         self.pool = Pool(self, settings.lander)
         self.lander_loss = LanderLoss(self, self.pool, settings.lander)
+        self.statistics = SiteStatistics(self, settings.lander)
+
+    def answers(self) -> dict[str, Answer]:
+        measure = {MEASURE: one_by_one(self._measure)} if self.settings.tppr.at_sites else {}
+        return self.statistics.answers() | measure
 
     def batches(self, shard: Shard, round_index: int) -> Iterator[Batch]:
         return self.pool.added_to(super().batches(shard, round_index), shard, round_index)
@@ -205,17 +253,48 @@ class TpprSite(FinetuneSite):
         return self.lander_loss(weights, features, batch)
 
     def optimizers(self) -> dict[str, tuple[Optimizer, float]]:
-        rules = super().optimizers() | self.settings.text_map_optimizer()
+        rules = self.settings.optimizers(super().optimizers(), self.task)
         if self.task.known and self.settings.tppr.inter_replay == "learned":
             rules[MIX_LOGITS] = "adam", self.settings.tppr.mix_lr
         return rules
 
-    def constrain(self, weights: Tensors, start: Tensors) -> None:
-        """Project the step that was taken, not the gradient: Adam would turn that back."""
-        for block, protected in self.briefing.protected.items():
-            if protected.numel():
-                prompts, origin = weights[PROMPTS][int(block)], start[PROMPTS][int(block)]
-                prompts.copy_(origin + project_step(prompts - origin, protected))
+    def fresh_optimizers(self, weights: Tensors, round_index: int) -> list[torch.optim.Optimizer]:
+        """Project each step that is taken, as Adam would turn a projected gradient back.
+
+        Damping also goes before Adam, which would else set its pace by the damped directions.
+        """
+        optimizers = super().fresh_optimizers(weights, round_index)
+        prompts, origin = weights[PROMPTS], weights[PROMPTS].detach().clone()
+        protected = self.briefing.protected, self.briefing.protected_mixes
+
+        def before_step(*_: object) -> None:
+            origin.copy_(prompts.detach())
+            if self.settings.tppr.rank_rule == "soft" and prompts.grad is not None:
+                project_in_place(prompts.grad, torch.zeros_like(origin), *protected)
+
+        optimizers[0].register_step_pre_hook(before_step)
+        optimizers[-1].register_step_post_hook(
+            lambda *_: project_in_place(prompts, origin, *protected)
+        )
+        return optimizers
+
+    def _measure(self, index: int, request: Measure, shard: Shard) -> Moments:
+        """A sample stands for all of the site's images."""
+        model, options = self.settings.model, self.settings.tppr
+        stream = torch_stream(self.seed, MEASURE, self.task.index, shard.site)
+        rows = torch.randperm(len(shard.data), generator=stream)[: options.site_images]
+        network, images = network_on(self.backbone, model, request.whitening), shard.data.images
+        moments = measured(network, images[rows], request.prompts, model.prompts, options, stream)
+        scaled = {key: own * len(images) / len(rows) for key, own in moments.to_tensors().items()}
+        return Moments.from_tensors(scaled)
 
 
-METHOD = Method(TpprSettings, TpprServer, TpprSite, needs=Need.PROMPTS)
+METHOD = Method(
+    TpprSettings,
+    TpprServer,
+    TpprSite,
+    needs=Need.PROMPTS,
+    recipes=TPPR_RECIPES,
+    adds_statistics=TpprSettings.adds_statistics,
+    fixed=(*FIXED, "tppr.directions", "tppr.measured_on"),
+)

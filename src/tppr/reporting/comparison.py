@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tppr.data.dataset import DataSettings
 from tppr.methods import all_methods
+from tppr.methods.ingredients.recipes import STANDARD
 from tppr.settings_files import Flat
 from tppr.storage.results import Results
 from tppr.storage.run_folder import FREE_TO_CHANGE
@@ -51,6 +52,17 @@ class Row:
     split: str
     """Such as "beta=0.5, tasks=10"; empty if all rows have the same one."""
     runs: list[Run]
+
+    @property
+    def recipe(self) -> str:
+        """Empty for a method that has none."""
+        settings = self.runs[0].settings
+        method = all_methods().get(settings.get("method", ""))
+        return str(settings.get("recipe", STANDARD)) if method and method.recipes else ""
+
+    @property
+    def label(self) -> str:
+        return with_recipe(self.name, self.recipe)
 
     @property
     def results(self) -> list[Results]:
@@ -128,6 +140,11 @@ class Comparison:
                     if first.setdefault((row.split, run.seed, shape), deal) != deal:
                         odd.append(run)
         return odd
+
+
+def with_recipe(name: str, recipe: str | None) -> str:
+    """A name stands for the standard recipe, unless it says otherwise."""
+    return f"{name} ({recipe})" if recipe and recipe != STANDARD and recipe not in name else name
 
 
 def unfixed(settings: Flat) -> Flat:

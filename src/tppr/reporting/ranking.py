@@ -13,6 +13,7 @@ CONFIDENCE = 0.95
 _OF_CLASSES = {"counts", "class_sums", "sums", "by_class", "held"}
 _OF_TRAINING = {"weights", "loss", "share", "grams", "gram"}
 _OF_TRAINING |= {"base", "sent", "slots", "knowledge", "gate", "attention"}
+_OF_TRAINING |= {"images", "feature_sum", "second_moment", "of_width", "of_length"}
 
 
 class Difference(NamedTuple):

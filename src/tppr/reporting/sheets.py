@@ -56,7 +56,7 @@ def full_sheet(comparison: Comparison) -> Sheet:
         "Final accuracy (%) and forgetting (points): mean ± standard deviation over seeds. "
         "Traffic, trained parameters and time: mean of a run.",
         [*["Method", "Split"][:left], *headers],
-        [[*[row.name, row.split][:left], *_figures(row)] for row in comparison.rows],
+        [[*[row.label, row.split][:left], *_figures(row)] for row in comparison.rows],
         left,
     )
 
@@ -79,7 +79,7 @@ def ranking_sheet(comparison: Comparison) -> Sheet:
         f"{CONFIDENCE:.0%} interval. Compute and bytes: mean of a run. Statistics: whether a "
         "summary of each class leaves the sites.",
         [*["Method", "Split"][:left], *headers],
-        [[*[own.row.name, own.row.split][:left], *_standing(own)] for own in ranking(comparison)],
+        [[*[own.row.label, own.row.split][:left], *_standing(own)] for own in ranking(comparison)],
         left,
     )
 
@@ -97,7 +97,8 @@ def sheets(comparison: Comparison) -> list[Sheet]:
             return _spread(row, row.spread(MEASURES[measure])) if row else ""
 
         splits = comparison.splits
-        lines = [[name, *(cell(rows.get((name, s))) for s in splits)] for name in comparison.names]
+        labels = {row.name: row.label for row in comparison.rows}
+        lines = [[labels[name], *(cell(rows.get((name, s))) for s in splits)] for name in labels]
         caption = f"{heading} in {unit}, as mean ± standard deviation over seeds."
         return Sheet(f"{heading} by split", caption, ["Method", *splits], lines)
 
@@ -182,14 +183,14 @@ def as_csv(comparison: Comparison) -> str:
     """Plain numbers in the units of `results.json`. What was not measured is left empty."""
     out = io.StringIO()
     figures = [name + suffix for name in MEASURES for suffix in ("", "_std")]
-    out.write(",".join(["name", "split", "seeds", "unfinished", *figures]) + "\n")
+    out.write(",".join(["name", "split", "seeds", "unfinished", *figures, "recipe"]) + "\n")
     # Quoted throughout, since some spreadsheets also split at semicolons.
     writer = csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     for row in comparison.rows:
         spreads = [row.spread(measure) or (None, None) for measure in MEASURES.values()]
         numbers = [value and round(value, 4) for spread in spreads for value in spread]
         names, done = (to_cell(_one_line(text)) for text in (row.name, row.split)), len(row.results)
-        writer.writerow([*names, done, len(row.runs) - done, *numbers])
+        writer.writerow([*names, done, len(row.runs) - done, *numbers, to_cell(row.recipe)])
     # Excel needs this mark to read UTF-8, but it trips simple scripts: only where it matters.
     return ("" if out.getvalue().isascii() else "\ufeff") + out.getvalue()
 

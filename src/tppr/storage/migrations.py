@@ -59,6 +59,31 @@ MIGRATIONS = (
     Migration(
         2, {"model.adapter": "prompts", "model.blocks": 0, "model.rank": 16, "model.components": 10}
     ),
+    Migration(2, {"model.prompt_start": "tokens"}),
+    Migration(
+        2,
+        {
+            "recipe": "standard",
+            "lander.pool": "text",
+            "lander.statistics": "none",
+            "lander.depths": 4,
+            "lander.drift_ridge": 300.0,
+            "lander.few_classes": 1,
+            "lander.later_rounds": 1.0,
+            "synthesis.generator": "code",
+        },
+        methods=("lander", "tppr"),
+    ),
+    Migration(
+        2,
+        {
+            "tppr.directions": "tokens",
+            "tppr.measured_on": "pool",
+            "tppr.site_images": 32,
+            "tppr.softness": 1.0,
+        },
+        methods=("tppr",),
+    ),
     Migration(2, {"frozen.readout": ""}, methods=("frozen",)),
 )
 

@@ -20,6 +20,8 @@ class TaskResult(BaseModel):
 
 class Results(Document):
     method: str
+    recipe: str | None = None
+    """The form that ran, of a method that has several."""
     final_accuracy: float
     mean_accuracy: float
     forgetting: float | None

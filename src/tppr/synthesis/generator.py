@@ -2,12 +2,13 @@
 
 import math
 from itertools import pairwise
-from typing import Self
+from typing import Self, cast
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor, nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 from tppr.flops import counted
 from tppr.settings import Section
@@ -17,6 +18,7 @@ MFCL_LATENT = 1000
 _ROWS_PER_DRAW = 10
 _LARGEST_SMALL_SIDE = 64
 _MFCL_LARGEST_START = 14
+_PIXEL_MEAN, _PIXEL_DEVIATION = 0.5, 0.2
 
 
 class ImageSettings(Section):
@@ -38,8 +40,11 @@ class GeneratorSettings(ImageSettings):
         return self
 
 
-def decoder(side: int, channels: int, stream: torch.Generator) -> nn.Module:
-    """Maps (batch, LATENT) to (batch, 3, side, side) in [0, 1], always by batch statistics."""
+def decoder(side: int, channels: int, stream: torch.Generator, normed: bool = False) -> nn.Module:
+    """Maps (batch, LATENT) to (batch, 3, side, side) in [0, 1], always by batch statistics.
+
+    With `normed` it is the one in LANDER's supplement, which has more norms than the authors' code.
+    """
 
     def convolution(before: int, after: int) -> nn.Module:
         return nn.Sequential(
@@ -67,7 +72,22 @@ def decoder(side: int, channels: int, stream: torch.Generator) -> nn.Module:
         nn.Conv2d(channels, 3, 3, padding=1),
         nn.Sigmoid(),
     )
-    return _drawn(layers, stream)
+    layers = _drawn(layers, stream)
+    return _with_more_norms(layers, stream) if normed else layers
+
+
+def _with_more_norms(layers: nn.Sequential, stream: torch.Generator) -> nn.Module:
+    """The last BatchNorm starts at a photo's mean and deviation. Images must stay in [0, 1]."""
+    with torch.random.fork_rng(devices=[]):  # spectral norm draws from the global generator
+        torch.default_generator.manual_seed(int(torch.randint(2**31, (), generator=stream)))
+        for layer in [own for own in layers.modules() if isinstance(own, nn.Conv2d)]:
+            spectral_norm(layer)
+    linear, *rest = layers
+    first = nn.BatchNorm1d(cast(nn.Linear, linear).out_features, track_running_stats=False)
+    last = nn.BatchNorm2d(3, track_running_stats=False)
+    nn.init.constant_(last.weight, _PIXEL_DEVIATION)
+    nn.init.constant_(last.bias, _PIXEL_MEAN)
+    return nn.Sequential(linear, first, *rest, last, nn.Hardtanh(0, 1))
 
 
 class NoisyLayer(nn.Module):
@@ -97,11 +117,17 @@ class TextGenerator(nn.Module):
     weights are drawn anew for every batch (NAYER, Tran et al., CVPR 2024)."""
 
     def __init__(
-        self, text_width: int, batch: int, side: int, channels: int, stream: torch.Generator
+        self,
+        text_width: int,
+        batch: int,
+        side: int,
+        channels: int,
+        stream: torch.Generator,
+        normed: bool = False,
     ) -> None:
         super().__init__()
         self.noisy_layer = NoisyLayer(text_width, batch)
-        self.decoder = decoder(side, channels, stream)
+        self.decoder = decoder(side, channels, stream, normed)
         self.noisy_layer.redraw(stream)
 
     def forward(self, embeddings: Tensor) -> Tensor:
@@ -135,7 +161,7 @@ def mfcl_generator(settings: GeneratorSettings, stream: torch.Generator) -> nn.M
     return _drawn(layers, stream)
 
 
-def _drawn(layers: nn.Module, stream: torch.Generator) -> nn.Module:
+def _drawn(layers: nn.Sequential, stream: torch.Generator) -> nn.Sequential:
     """PyTorch's own rule, but from our stream instead of the global one."""
     for layer in layers.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):

@@ -44,10 +44,11 @@ def make_probes(
     starts = candidates[(targets @ embedded.T).topk(each).indices.flatten()]
     aims = targets.repeat_interleave(each, 0)
     parts = zip(starts.split(images_per_pass), aims.split(images_per_pass), strict=True)
-    return torch.cat([_nudged(embed, *part) for part in parts])
+    return torch.cat([nudged(embed, *part, STEPS) for part in parts])
 
 
-def _nudged(embed: Callable[[Tensor], Tensor], starts: Tensor, aims: Tensor) -> Tensor:
+def nudged(embed: Callable[[Tensor], Tensor], starts: Tensor, aims: Tensor, steps: int) -> Tensor:
+    """`starts`, changed so that `embed` maps them towards the unit vectors `aims`."""
     coarse = starts.new_zeros(len(starts), 3, _COARSE_SIDE, _COARSE_SIDE).requires_grad_()
     fine = torch.zeros_like(starts, requires_grad=True)
     groups = [{"params": [coarse], "lr": _COARSE_LR}, {"params": [fine], "lr": _FINE_LR}]
@@ -56,7 +57,7 @@ def _nudged(embed: Callable[[Tensor], Tensor], starts: Tensor, aims: Tensor) -> 
     def images() -> Tensor:
         return (starts + resize(coarse, starts.shape[-1]) + fine).clamp(0, 1)
 
-    for _ in range(STEPS):
+    for _ in range(steps):
         optimizer.zero_grad()
         (-(embed(images()) * aims).sum()).backward()
         optimizer.step()

@@ -1,5 +1,7 @@
 """LANDER's synthesis: images from the labels' text embeddings."""
 
+from typing import Literal
+
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -13,6 +15,8 @@ from tppr.synthesis.student import Student
 
 
 class TextInversionSettings(InversionSettings):
+    generator: Literal["code", "supplement"] = "code"
+    """LANDER's, as in its authors' code, or with the further norms that its supplement lists."""
     learn_statistics: bool = False
     """Standardise the generator's images by a learned μ and σ, as LANDER does. Sites never do."""
     statistics_lr: float = Field(default=0.01, ge=0)
@@ -37,9 +41,9 @@ class TextInversion(Inversion):
     ) -> None:
         super().__init__(teacher, settings, stream)
         self._anchors, device = anchors, self.backbone.device
-        self.generator = TextGenerator(
-            anchors.embeddings.shape[1], settings.batch, settings.side, settings.channels, stream
-        ).to(device)
+        sizes = anchors.embeddings.shape[1], settings.batch, settings.side, settings.channels
+        normed = settings.generator == "supplement"
+        self.generator = TextGenerator(*sizes, stream, normed).to(device)
         self.mean = torch.full((3, 1, 1), 0.5, device=device, requires_grad=True)
         self.deviation = torch.full((3, 1, 1), 0.2, device=device, requires_grad=True)
         self.student = Student(teacher, settings, stream, anchors.weight)

@@ -70,7 +70,7 @@ def site_config(
     own |= {"backbone": options.backbone} if options.backbone else {}
     with reported_as("settings"):
         config = resolve(Setup, defaults_behind(stated), stated | own, flags={})
-    rules.check_model(config.general.method, config.general.backbone)
+    rules.check_model(config)
     return config
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field
 
 from tppr import hub
-from tppr.config import validate
+from tppr.config import Config, Setup, validate
 from tppr.data.names import ClassIndex
 from tppr.deployment.protocol.membership import Request, read_document
 from tppr.deployment.site.problems import Problem
@@ -19,6 +19,8 @@ from tppr.privacy.masks import FEWEST_SITES, Masking
 from tppr.settings import Section
 from tppr.settings_files import read_file
 from tppr.storage.model_folder import Budget
+
+_WITH_STATISTICS = "+statistics"
 
 
 def _as_texts(value: object) -> object:
@@ -74,7 +76,7 @@ class SiteRules:
         try:
             written = validate(Written, flat)
             for name in written.methods or []:
-                find_method(name.strip().lower())
+                find_method(_spelt(name).removesuffix(_WITH_STATISTICS))
             peers = [read_document(Request, file.parent / own) for own in written.peers or []]
             groups = None
             if written.groups is not None and written.most_per_group:
@@ -101,11 +103,15 @@ class SiteRules:
         listed = None if self.written.classes is None else ClassIndex(self.written.classes)
         return [listed is None or listed.find(name) is not None for name in class_names]
 
-    def check_model(self, method: str, encoder: str) -> None:
+    def check_model(self, config: Config[Setup]) -> None:
         """Before anything is downloaded."""
         methods, encoders = self.written.methods, self.written.encoders
-        if methods is not None and method not in (own.strip().lower() for own in methods):
-            raise _broken("methods", f"The server asks for {method!r}.")
+        method, encoder = config.general.method, config.general.backbone
+        asked = method + _WITH_STATISTICS * find_method(method).adds_statistics(config.method)
+        if methods is not None and {asked, method + _WITH_STATISTICS}.isdisjoint(
+            map(_spelt, methods)
+        ):
+            raise _broken("methods", f"The server asks for {asked!r}.")
         if encoders is not None and not any(_is_encoder(encoder, own) for own in encoders):
             raise _broken("encoders", f"The server asks for {encoder!r}.")
 
@@ -148,6 +154,10 @@ class SiteRules:
             "peers": written.peers is not None,
         }
         return next((rule for rule, wants in wanting.items() if wants), None)
+
+
+def _spelt(method: str) -> str:
+    return "".join(method.lower().split())
 
 
 def _is_encoder(asked: str, allowed: str) -> bool:

@@ -71,8 +71,8 @@ class Pool:
         return self.teacher.network.backbone.features(self.views, self.teacher.body)
 
     def added_to(self, batches: Iterable[Batch], shard: Shard, round_index: int) -> Iterator[Batch]:
-        """Add pool images to every batch of a later task."""
-        if not self._task.known:
+        """Add pool images to every batch, if there are any."""
+        if not len(self._images):
             yield from batches
             return
         backbone, size = self.teacher.network.backbone, self._options.replay_batch

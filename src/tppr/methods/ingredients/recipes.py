@@ -1,0 +1,60 @@
+"""The named forms of `lander` and `tppr`: the settings in which each departs from the defaults."""
+
+from typing import Literal
+
+Recipe = Literal["published", "standard", "whitened", "totals"]
+STANDARD: Recipe = "standard"
+
+# Adam and the whitened head remain: the papers' SGD and linear head barely learn a first task.
+_PUBLISHED = {
+    "model.prompt_start": "random",
+    "model.background": -1.0,
+    "train.head_lr": 0.01,
+    "train.correct_skew": False,
+    "lander.old_rivals": False,
+    "lander.intrusion_weight": 0.0,
+    "lander.feature_weight": 0.0,
+    "lander.relative": False,
+    "synthesis.learn_statistics": True,
+}
+
+_WITH_STATISTICS = {
+    "lander.pool": "none",
+    "lander.few_classes": 4,
+    "lander.old_rivals": False,
+    "model.prompts": 20,
+    "model.whitening_floor": 0.15,
+    "train.prompt_lr": 0.0025,
+}
+_WHITENED = _WITH_STATISTICS | {
+    "lander.statistics": "features",
+    "model.background": 0.8,
+    "train.head_lr": 0.05,
+}
+_TOTALS = _WITH_STATISTICS | {
+    "lander.statistics": "classes",
+    "lander.later_rounds": 0.33,
+    "model.background": -1.0,
+    "train.head_lr": 0.01,
+}
+
+_BY_SENSITIVITY = {
+    "tppr.directions": "sensitivity",
+    "tppr.measured_on": "sites",
+    "tppr.first_block": 0,
+    "tppr.rank_rule": "soft",
+    "tppr.softness": 2.0,
+    "tppr.intra_replay": False,
+}
+
+# Later tasks take short steps. In `tppr` the mix with the previous prompts sees to that.
+LANDER_RECIPES = {
+    "published": _PUBLISHED,
+    "whitened": _WHITENED | {"train.later_prompt_scale": 0.1},
+    "totals": _TOTALS | {"train.later_prompt_scale": 0.3},
+}
+TPPR_RECIPES = {
+    "published": _PUBLISHED,
+    "whitened": _WHITENED | _BY_SENSITIVITY | {"tppr.mix": 0.1},
+    "totals": _TOTALS | _BY_SENSITIVITY | {"tppr.mix": 0.35},
+}

@@ -55,7 +55,7 @@ def matched_pool(
     candidates = resize(dead_leaves(CANDIDATES, stream), settings.side).to(backbone.device)
     nearest = (aims @ whitened(backbone.features(candidates, teacher.body, readout)).T).argmax(1)
     parts = (own.split(backbone.images_per_pass) for own in (candidates[nearest], aims))
-    fitted = [nudged(embed, *part, settings.steps) for part in zip(*parts, strict=True)]
+    fitted = [nudged(embed, start, aim, settings.steps) for start, aim in zip(*parts, strict=True)]
     return to_uint8(torch.cat(fitted))
 
 

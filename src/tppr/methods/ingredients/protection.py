@@ -61,8 +61,9 @@ class Moments(Record):
 
     @classmethod
     def blank(cls, vit: PromptedViT, length: int, options: ProjectionOptions) -> Self:
-        sizes = vit.width, length if options.directions == "attention" else 0
-        return cls.of(*(torch.zeros(vit.depth * bool(n), n, n) for n in sizes), options)
+        width_UDD = torch.zeros(vit.depth, vit.width, vit.width)
+        length_ULL = torch.zeros(vit.depth * (options.directions == "attention"), length, length)
+        return cls.of(width_UDD, length_ULL, options)
 
     @classmethod
     def of(cls, width_UDD: Tensor, length_ULL: Tensor, options: ProjectionOptions) -> Self:

@@ -104,5 +104,5 @@ def test_a_shipped_grid_has_as_many_runs_as_the_docs_say(name):
     stated = dict(re.findall(r"^\| `([\w-]+)` \|.*\| (\d+) \|$", page, re.MULTILINE))
     cells = read_grid(name).cells({"seed": 1})
     runs = len({identity(cell.config) for cell in cells})
-    assert runs == int(stated.get(name) or stated[re.sub("-(small|light)$", "", name)])
+    assert runs == int(stated.get(name) or stated[re.sub("-(small|light|digits)$", "", name)])
     assert {cell.config.general.classes == 40 for cell in cells} == {name.endswith("-small")}

@@ -62,11 +62,11 @@ _ON_RESNET = {"backbone": "resnet18", "tasks": 2, "beta": "iid", "train.batch": 
 CASES = {name: {"method": name} for name in [*_ON_BOTH, "frozen", "totals", "moments", "tppr"]}
 CASES |= {f"{name}-resnet": {"method": name} | _ON_RESNET for name in _ON_BOTH}
 CASES |= {
-    "lorm": {"method": "lorm", "model.rank": 2},
+    "lorm": {"method": "lorm", "model.rank": 2, "train.prompt_lr": 0.0015},
     "pilora": {"method": "pilora", "train.prompt_lr": 0.003},
-    "hgp": {"method": "hgp", "hgp.epochs": 1, "hgp.samples": 32},
+    "hgp": {"method": "hgp", "hgp.epochs": 1, "hgp.samples": 32, "train.prompt_lr": 0.003},
     "stsa": {"method": "stsa", "model.rank": 2, "stsa.random_features": 24, "stsa.ridge": 100},
-    "fedcprompt": {"method": "fedcprompt", "model.components": 2},
+    "fedcprompt": {"method": "fedcprompt", "model.components": 2, "train.prompt_lr": 0.006},
     "frozen-wide": {"method": "frozen", "frozen.random_features": 24, "statistics.cosine": True},
     "moments-cosine": {"method": "moments", "train.schedule": "cosine", "moments.server_step": 0},
     "tppr-learned": {"method": "tppr", "tppr.inter_replay": "learned", "tppr.unit_rows": True},

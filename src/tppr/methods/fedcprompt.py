@@ -19,7 +19,7 @@ from tppr.encoders.kinds import Need
 from tppr.encoders.vit_bodies import pooled_prompts
 from tppr.federation.roles import Method
 from tppr.federation.task import Shard, Task
-from tppr.federation.training import Batch, TrainSettings
+from tppr.federation.training import Batch
 from tppr.methods.finetune import (
     FinetuneBriefing,
     FinetuneServer,
@@ -48,13 +48,8 @@ class FedCPromptModel(ModelSettings):
     prompts: int = Field(default=8, ge=1, le=256)
 
 
-class FedCPromptTraining(TrainSettings):
-    prompt_lr: float = Field(default=0.006, ge=0)
-
-
 class FedCPromptSettings(NetworkSettings):
     model: FedCPromptModel = FedCPromptModel()
-    train: FedCPromptTraining = FedCPromptTraining()
     fedcprompt: FedCPromptOptions = FedCPromptOptions()
 
 

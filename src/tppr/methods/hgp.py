@@ -22,6 +22,7 @@ from tppr.federation.averaging import Train, Update
 from tppr.federation.phases import Phase
 from tppr.federation.roles import Method
 from tppr.federation.task import Shard, Task
+from tppr.federation.training import TrainSettings
 from tppr.heads.sums import counts_fault
 from tppr.heads.trained import HEAD, TrainedHead
 from tppr.methods.finetune import FinetuneServer, FinetuneSite, FinetuneState, NetworkSettings
@@ -50,7 +51,12 @@ class HgpModel(ModelSettings):
     blocks: int = Field(default=5, ge=0)
 
 
+class HgpTraining(TrainSettings):
+    prompt_lr: float = Field(default=0.0015, ge=0)
+
+
 class HgpSettings(NetworkSettings):
+    train: HgpTraining = HgpTraining()
     model: HgpModel = HgpModel()
     hgp: HgpOptions = HgpOptions()
 

@@ -25,7 +25,6 @@ from tppr.federation.averaging import Train, Update
 from tppr.federation.phases import IfMissing, Phase
 from tppr.federation.roles import Answer, Method, one_by_one
 from tppr.federation.task import Shard, Task
-from tppr.federation.training import TrainSettings
 from tppr.heads.trained import HEAD
 from tppr.methods.finetune import FinetuneServer, FinetuneSite, FinetuneState, NetworkSettings
 from tppr.network import ModelSettings
@@ -50,13 +49,8 @@ class LormModel(ModelSettings):
     adapter: Literal["low_rank"] = "low_rank"
 
 
-class LormTraining(TrainSettings):
-    prompt_lr: float = Field(default=0.0015, ge=0)
-
-
 class LormSettings(NetworkSettings):
     model: LormModel = LormModel()
-    train: LormTraining = LormTraining()
     lorm: LormOptions = LormOptions()
 
 

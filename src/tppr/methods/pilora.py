@@ -61,8 +61,8 @@ class PiloraModel(ModelSettings):
 
 
 class PiloraTraining(TrainSettings):
-    # As published. Faster factors beat the old prototypes by moving every image away from them.
-    prompt_lr: float = Field(default=1e-5, ge=0)
+    # Faster factors beat the old prototypes by moving every image away from them.
+    prompt_lr: float = Field(default=1e-4, ge=0)
     head_lr: float = Field(default=0.05, ge=0)
     # The weighing of the sites' prototypes is its own answer to skew.
     correct_skew: bool = False

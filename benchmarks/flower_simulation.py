@@ -19,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.processes import measure_python
 
 SETTINGS = {
+    "recipe": "standard",
     "classes": 12,
     "train_per_class": 50,
     "test_per_class": 10,

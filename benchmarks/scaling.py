@@ -16,7 +16,8 @@ from benchmarks.processes import Usage, measure_python
 # Little but the images' own work, so that fixed costs do not flatter the ratios.
 TRAINING = (
     "--preset small --classes 4 --tasks 2 --rounds 1 --set model.probe_images=64 "
-    "--set synthesis.warmup_rounds=0 --set synthesis.rounds=1 --set synthesis.steps=1"
+    "--set synthesis.warmup_rounds=0 --set synthesis.rounds=1 --set synthesis.steps=1 "
+    "--set recipe=standard"
 )
 # An image in a training pass takes 5 MB, so both sizes must have the same, full batches.
 FULL_BATCHES = "--clients 3 --beta iid"

@@ -65,7 +65,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def make_federation(arguments: argparse.Namespace) -> Federation:
-    preset = read_preset(arguments.preset)
+    preset = read_preset(arguments.preset) | {"recipe": "standard"}  # the one that has a pool
     names = ("backbone", "image_size", "clients", "device", "precision")
     flags = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     if arguments.batch:

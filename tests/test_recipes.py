@@ -106,6 +106,7 @@ def test_while_the_prompts_stay_put_the_totals_are_those_of_all_images(
 
 def test_carried_sums_follow_the_prompts_better_than_stale_ones(backbone, tiny_settings):
     changes = {"tasks": 2, "train.prompt_lr": 0.02, "lander.drift_ridge": 1}
+    changes |= {"lander.later_rounds": 1}
     federation = Federation(backbone, tiny_settings | TOTALS | changes)
     states = [positions[-1].state for positions in federation.learn()]
     known, server = federation.tasks[1].known, federation.server

@@ -1,11 +1,12 @@
 """`serve`, on loopback."""
 
 import json
+import logging
 import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from threading import Event, Thread
 
 import httpx
@@ -79,6 +80,11 @@ def test_the_routes_answer_as_the_commands_do(serve, tppr_command, model, photo)
             "/model",
             "/health",
         }
+
+
+def test_serving_leaves_the_callers_log_file_open(serve, tmp_path):
+    with closing(logging.FileHandler(tmp_path / "own.log")) as handler, serve():
+        assert handler.stream is not None
 
 
 def test_bad_requests_get_their_reason(serve, photo, monkeypatch):

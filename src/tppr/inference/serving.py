@@ -89,7 +89,9 @@ def serve(
         try:
             app = application(lambda: newest.model, token, _in_url(host))
             logger.info("Serving at http://%s:%d", _in_url(host), listener.getsockname()[1])
-            uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none")).run([listener])
+            # With a `log_config`, uvicorn would close every log handler of the calling program.
+            config = uvicorn.Config(app, log_config=None, log_level="warning", ws="none")
+            uvicorn.Server(config).run([listener])
         finally:
             stopped.set()
             follower.join()

@@ -75,7 +75,12 @@ CASES |= {
         "recipe": "published",
         "synthesis.generator": "supplement",
     },
-    "tppr-whitened": {"method": "tppr", "recipe": "whitened"},
+    "tppr-whitened": {
+        "method": "tppr",
+        "recipe": "whitened",
+        "train.prompt_lr": 0.0025,
+        "tppr.mix": 0.1,
+    },
     "tppr-totals": {"method": "tppr", "recipe": "totals"},
     "tppr-attention": {"method": "tppr", "tppr.inter_replay": "attention"},
 }

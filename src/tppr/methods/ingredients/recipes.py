@@ -24,16 +24,18 @@ _WITH_STATISTICS = {
     "lander.old_rivals": False,
     "model.prompts": 20,
     "model.whitening_floor": 0.15,
-    "train.prompt_lr": 0.0025,
 }
+# Nothing carries a trained row after its class's features, so the prompts must hardly move.
 _WHITENED = _WITH_STATISTICS | {
     "lander.statistics": "features",
+    "train.prompt_lr": 0.0002,
     "model.background": 0.8,
     "train.head_lr": 0.05,
 }
 _TOTALS = _WITH_STATISTICS | {
     "lander.statistics": "classes",
     "lander.later_rounds": 0.33,
+    "train.prompt_lr": 0.0025,
     "model.background": -1.0,
     "train.head_lr": 0.01,
 }
@@ -49,12 +51,12 @@ _BY_SENSITIVITY = {
 
 # Later tasks take short steps. In `tppr` the mix with the previous prompts sees to that.
 LANDER_RECIPES = {
-    "published": _PUBLISHED,
-    "whitened": _WHITENED | {"train.later_prompt_scale": 0.1},
+    "published": _PUBLISHED | {"train.prompt_lr": 0.0015},
+    "whitened": _WHITENED | {"train.later_prompt_scale": 0.15},
     "totals": _TOTALS | {"train.later_prompt_scale": 0.3},
 }
 TPPR_RECIPES = {
     "published": _PUBLISHED,
-    "whitened": _WHITENED | _BY_SENSITIVITY | {"tppr.mix": 0.1},
+    "whitened": _WHITENED | _BY_SENSITIVITY | {"tppr.mix": 0.15},
     "totals": _TOTALS | _BY_SENSITIVITY | {"tppr.mix": 0.35},
 }

@@ -12,7 +12,8 @@ from tppr.reporting.reports import runs_of
 from tppr.storage.comparison_folder import ComparisonFolder
 
 ROOT = Path(__file__).parents[1]
-PAGE = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("results", "rivals"))
+PAGES = ("results", "findings", "rivals")
+PAGE = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in PAGES)
 COMMANDS = {
     name: shlex.split(command)
     for command, name in re.findall(

@@ -86,6 +86,20 @@ def test_the_forecast_comes_near_the_count(method, tiny_settings, tmp_path):
     assert expected == pytest.approx(tppr.run(out=tmp_path, settings=settings).flops, rel=0.15)
 
 
+@pytest.mark.parametrize(
+    ("own", "solves"),
+    [
+        ({"method": "totals"}, True),
+        ({"method": "tppr", "recipe": "totals"}, True),
+        ({"method": "lander", "recipe": "totals"}, True),
+        ({"method": "tppr", "recipe": "standard"}, False),
+    ],
+)
+def test_the_forecast_has_time_to_solve_a_head(own, solves, tiny_settings, tmp_path, monkeypatch):
+    monkeypatch.setattr("tppr.heads.solving_time._seconds_per_operation", lambda: 1e3)
+    assert (forecast(out=tmp_path, settings=tiny_settings | own).seconds > 1e6) == solves
+
+
 def test_a_dry_run_says_the_forecast_and_writes_nothing(tiny_settings, tppr_command, tmp_path):
     flags = [f"--set={key}={value}" for key, value in tiny_settings.items()]
     outcome = tppr_command("run", *flags, "--out", tmp_path / "run", "--dry-run")

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 # A run that is over within so many trials is not worth timing.
 _TRIALS_WORTH_A_FORECAST = 50
 _MOST_TRIALS, _SHARE_FOR_TRIALS = 7, 0.04
+# Training passes are seldom as full as the trial's, and heads and optimisers add to them.
+_SLOWER_IN_TRAINING = 1.2
 # Leaves room for the work around the passes.
 _SHORT_SECONDS = 40
 _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60))
@@ -131,4 +133,5 @@ def _seconds_for(passes: float, backbone: Encoder, trains: bool) -> float:
     trial(images[:2])
     length_in_trials = passes / ((1 + trains) * len(images))
     count = min(_MOST_TRIALS, math.ceil(length_in_trials * _SHARE_FOR_TRIALS)) | 1
-    return length_in_trials * median(trial(images) for _ in range(count))
+    seconds = length_in_trials * median(trial(images) for _ in range(count))
+    return seconds * _SLOWER_IN_TRAINING if trains else seconds

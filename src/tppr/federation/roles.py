@@ -89,7 +89,7 @@ class Server(ABC):
         return 1
 
     def other_seconds(self, task: Task, sites: int) -> float:
-        """About how long the task spends in large networks other than the backbone."""
+        """About how long the task spends on large work outside the backbone."""
         return 0.0
 
     def replay(self, state: Any, briefing: Any) -> Replay | None:

@@ -258,6 +258,9 @@ class LanderServer(FinetuneServer):
     def cost(self, task: Task, images: int) -> float:
         return super().cost(task, images) + self.text_replay.cost(task, images)
 
+    def other_seconds(self, task: Task, sites: int) -> float:
+        return self.text_replay.statistics.seconds()
+
 
 class LanderSite(FinetuneSite):
     settings: LanderSettings

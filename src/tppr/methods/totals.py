@@ -22,6 +22,7 @@ from tppr.federation.roles import Answer, Method, Server, Site, one_by_one
 from tppr.federation.task import Shard, Task
 from tppr.heads.classifier import Classifier
 from tppr.heads.noisy_discriminant import noisy_discriminant
+from tppr.heads.solving_time import seconds_to_solve
 from tppr.heads.sums import NoisySums, Sums
 from tppr.heads.tuned_discriminant import tuned_discriminant
 from tppr.methods.ingredients.summing import COUNT, summed_features
@@ -139,6 +140,9 @@ class TotalsServer(Server):
 
     def cost(self, task: Task, images: int) -> float:
         return images
+
+    def other_seconds(self, task: Task, sites: int) -> float:
+        return seconds_to_solve(self.backbone.width_of(self._readout))
 
 
 class TotalsSite(Site):

@@ -207,6 +207,9 @@ class TpprServer(FinetuneServer):
         measuring = options.projection * seen * (2 if options.directions == "sensitivity" else 1)
         return super().cost(task, images) + self.text_replay.cost(task, images) + measuring
 
+    def other_seconds(self, task: Task, sites: int) -> float:
+        return self.text_replay.statistics.seconds()
+
     def _moments(self, state: TpprState, briefing: LanderBriefing, task: Task) -> Moments:
         options, length = self.settings.tppr, self.settings.model.prompts
         if options.at_sites:

@@ -20,6 +20,7 @@ from tppr.federation.phases import IfMissing, Phase
 from tppr.federation.roles import Answer, Common, one_by_one
 from tppr.federation.task import Shard, Task
 from tppr.heads.classifier import Classifier, directions
+from tppr.heads.solving_time import seconds_to_solve
 from tppr.heads.sums import Sums, carry, counts_fault, pack, unpack
 from tppr.heads.trained import HEAD
 from tppr.methods.finetune import FinetuneServer, FinetuneSite
@@ -153,6 +154,10 @@ class ServerStatistics:
 
     def cost(self, images: int) -> int:
         return images * {"none": 0, "features": 1, "classes": 2}[self._options.statistics]
+
+    def seconds(self) -> float:
+        """The recount and the carrying each take about as long as the solving."""
+        return 3 * seconds_to_solve(self._width) if self._by_class else 0.0
 
     @property
     def _width(self) -> int:

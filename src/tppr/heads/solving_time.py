@@ -1,4 +1,4 @@
-"""About how long a task spends on its sums, apart from the encoder. It matters for wide features."""
+"""About how long a task spends on its sums, which matters for wide features."""
 
 import time
 from functools import cache

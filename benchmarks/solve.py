@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from tppr.core.seeding import torch_stream
 from tppr.statistics.solving_time import seconds_to_solve
+from tppr.statistics.standardised import Standardised
 from tppr.statistics.sums import Statistics
 from tppr.statistics.tuned_discriminant import tuned_discriminant
 
@@ -39,7 +40,7 @@ def main() -> None:
     for images in given.images:
         statistics = made_up(images, given.classes, given.width)
         clock, processor = time.perf_counter(), time.process_time()
-        head = tuned_discriminant(statistics, candidates)
+        head = tuned_discriminant(Standardised(statistics), candidates)
         clock, processor = time.perf_counter() - clock, time.process_time() - processor
         print(
             f"{images} images: {clock:.1f} s, {processor:.1f} s of the processor, "

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from tppr.statistics.standardised import Standardised
 from tppr.statistics.sums import Statistics
 from tppr.statistics.tuned_discriminant import tuned_discriminant
 
@@ -18,7 +19,9 @@ def clouds(counts, width, *, spread=2.0, seed=0):
 
 
 def fit(features, labels, candidates=EVERYTHING):
-    return tuned_discriminant(Statistics.of(features, labels, int(labels.max()) + 1), candidates)
+    return tuned_discriminant(
+        Standardised(Statistics.of(features, labels, int(labels.max()) + 1)), candidates
+    )
 
 
 def logits(head, features):

@@ -195,6 +195,12 @@ def tiny(pytestconfig, tiny_dinov2):
 
 
 @pytest.fixture(scope="session")
+def fine(tiny):
+    """With 8 × 8 patches, to see the marks of `parts`."""
+    return tiny | {"image_size": 32}
+
+
+@pytest.fixture(scope="session")
 def default_model(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("default")
     site = write_classes(folder / "site", {"red": 12, "green": 12, "blue": 12})

@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     from tppr.experiments.reports.writing import report
     from tppr.experiments.running import run
     from tppr.model.inference.auditing import Audit, audit
+    from tppr.model.inference.description import ModelInfo, info
     from tppr.model.inference.evaluation import Evaluation, evaluate
-    from tppr.model.inference.inspection import ModelInfo, info
     from tppr.model.inference.loaded import Model, load
     from tppr.model.inference.onnx_export import export
+    from tppr.model.inference.operating_point import Threshold, threshold
     from tppr.model.inference.prediction import Prediction, predict
     from tppr.model.lessons.corrections import drop, forget, merge, rename
     from tppr.model.lessons.learning import learn
@@ -39,6 +40,7 @@ __all__ = [
     "Results",
     "SourceCheck",
     "Status",
+    "Threshold",
     "TpprError",
     "audit",
     "check",
@@ -60,6 +62,7 @@ __all__ = [
     "review",
     "run",
     "serve",
+    "threshold",
 ]
 
 # Imported on first use, so that `tppr --help` does not wait for torch.
@@ -74,11 +77,12 @@ _HOMES = {
     "model.inference.auditing": ["Audit", "audit"],
     "model.inference.evaluation": ["Evaluation", "evaluate"],
     "model.inference.prediction": ["Prediction", "predict"],
-    "model.inference.inspection": ["ModelInfo", "info"],
+    "model.inference.description": ["ModelInfo", "info"],
     "model.lessons.learning": ["learn"],
     "model.lessons.versions": ["purge", "restore"],
     "model.lessons.corrections": ["drop", "forget", "merge", "rename"],
     "model.inference.loaded": ["Model", "load"],
+    "model.inference.operating_point": ["Threshold", "threshold"],
     "apps.reviewing": ["review"],
     "apps.serving": ["serve"],
     "model.inference.onnx_export": ["export"],

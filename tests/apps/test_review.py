@@ -8,6 +8,7 @@ import pytest
 from browser import chromium, texts, wait_for
 from helpers import write_classes
 from hosts import write_digits
+from parts import write_marked
 from selenium.webdriver import ActionChains, Keys
 
 import tppr
@@ -45,7 +46,7 @@ def test_a_label_is_corrected_by_keyboard_and_learned(tppr_command, mistaken, tm
             "return [...document.images].every((image) => image.naturalWidth)"
         )
 
-        keys = [Keys.TAB] * 6 + [Keys.ENTER]  # four views, the first picture's list, its button
+        keys = [Keys.TAB] * 7 + [Keys.ENTER]  # the five of the bar, a picture's list, its button
         ActionChains(page).send_keys(*keys).perform()
         back = ActionChains(page).key_down(Keys.SHIFT).send_keys(Keys.TAB * 2).key_up(Keys.SHIFT)
         back.send_keys(Keys.ENTER).perform()
@@ -95,3 +96,27 @@ def test_what_review_refuses(default_model, tmp_path, monkeypatch):
     monkeypatch.setattr(reviewing, "MOST_IMAGES", 35)
     with pytest.raises(tppr.TpprError, match="36 images, and one page holds 35"):
         tppr.review(default_model, site, tmp_path / "review.html")
+
+
+def test_several_labels_are_corrected_beside_defect_scores_and_heat_maps(fine, tmp_path):
+    table = write_marked(tmp_path / "site", {"ok": 12, "red": 12, "green": 12, "red;green": 12})
+    table.write_text(table.read_text().replace('-0.png","red;green"', '-0.png","red"'))
+    tppr.learn(model := tmp_path / "model", table, multi_label=True, good="ok", settings=fine)
+    with chromium(tmp_path) as page:
+        page.get(tppr.review(model, table, tmp_path / "review.html").as_uri())
+        assert "red;green-0.png\nLabel: red\n" in texts(page, "figcaption")[0]
+        assert "Reject: defect score" in texts(page, "figcaption")[0]
+        page.find_element("css selector", "figure input[value=green]").click()
+        plain = (picture := page.find_element("css selector", "figure img")).get_attribute("src")
+        page.find_element("id", "maps").click()
+        assert picture.get_attribute("src") != plain
+        page.find_element("id", "defects").click()
+        assert texts(page, "h2") == ["The model rejects the first 36"]
+        page.find_element("id", "save").click()
+        wait_for(page, (tmp_path / "corrections.csv").exists)
+    learned = tppr.learn(model, tmp_path / "corrections.csv", relabel=True)
+    assert {known.name: known.images for known in learned.classes} == {
+        "ok": 12,
+        "red": 24,
+        "green": 24,
+    }

@@ -14,6 +14,7 @@ import pytest
 import uvicorn
 from browser import chromium, texts, wait_for
 from helpers import write_classes
+from parts import part, write_parts
 
 import tppr
 from tppr.apps import routes, serving
@@ -185,3 +186,25 @@ def test_the_page_classifies_a_photo_once_it_has_the_token(serve, model, photo, 
             list(photo.read_bytes()),
         )
         wait_for(page, lambda: texts(page, "figcaption")[0].startswith("<b>red</b>: "))
+
+
+def test_heat_maps_come_on_request_and_the_page_shows_them(serve, model, fine, tmp_path):
+    shutil.rmtree(model)
+    tppr.learn(model, write_parts(tmp_path / "site", {"ok": 20}), good="ok", settings=fine)
+    part(50, "yellow").save(photo := tmp_path / "photo.png")
+    with serve() as client, chromium(tmp_path) as page:
+        (plain,), (mapped,) = (
+            client.post(
+                "/predict", params={"heat_maps": asked}, files={"file": photo.read_bytes()}
+            ).json()
+            for asked in (False, True)
+        )
+        assert (plain["reject"], "heat_map" in plain, min(mapped["peak"]) >= 20) == (
+            True,
+            False,
+            True,
+        )
+        page.get(str(client.base_url))
+        page.find_element("id", "files").send_keys(str(photo))
+        wait_for(page, lambda: "Reject: defect score" in "".join(texts(page, "figcaption")))
+        assert page.find_element("css selector", "img").get_attribute("src") == mapped["heat_map"]

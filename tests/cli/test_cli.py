@@ -163,9 +163,9 @@ def passed_on(tppr_command, monkeypatch):
 
 
 def test_a_group_holds_the_flags_that_were_given_and_no_others(passed_on):
-    assert passed_on("predict model a.png") == {"top": 1}
+    assert passed_on("predict model a.png") == {"top": 1, "heat_maps": None}
     given = passed_on("predict model a.png --threshold 0 --device cpu")
-    assert given == {"top": 1, "threshold": 0, "device": "cpu"}
+    assert given == {"top": 1, "heat_maps": None, "threshold": 0, "device": "cpu"}
     given = passed_on("learn model --site a --seed 0 --set train.batch=2 --max-drop 0 --relabel")
     settings = {"seed": 0, "train.batch": "2"}
     assert given == {"settings": settings, "read": {}, "max_drop": 0, "relabel": True}

@@ -16,6 +16,7 @@ from PIL import Image
 
 from tppr.data.decoding import (
     LEGACY,
+    Framing,
     Remarks,
     UnreadableImage,
     checked_window,
@@ -211,7 +212,7 @@ def animated(kind):
     ids=["GIF", "WebP", "PNG", "MPO", "TIFF", "deep TIFF", "bands", "one page"],
 )
 def test_a_file_of_several_pictures_says_which_was_used(content, part):
-    picture = read_picture(content, SIDE)
+    picture = read_picture(content, Framing(SIDE))
     assert picture.part == part
     assert np.abs(picture.pixels.astype(int) - as_rgb(GREY)).mean() < 2
 
@@ -219,7 +220,7 @@ def test_a_file_of_several_pictures_says_which_was_used(content, part):
 def remarks_on(window, **files):
     remarks = Remarks(window)
     for name, content in files.items():
-        remarks.add(name, read_picture(content, SIDE, window))
+        remarks.add(name, read_picture(content, Framing(SIDE, window)))
     return remarks
 
 

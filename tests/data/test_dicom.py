@@ -7,7 +7,7 @@ import pytest
 from pictures import COLOUR, GREY, SIDE, as_rgb, dataset, dicom, spread
 from pydicom import uid
 
-from tppr.data.decoding import UnreadableImage, decode, read_picture, reading
+from tppr.data.decoding import Framing, UnreadableImage, decode, read_picture, reading
 
 TWELVE, DARK = spread(GREY, 0, 4095), GREY // 5
 # Stored as 600 to 1620, which is -424 to 596 after the rescale: just what the window spans.
@@ -143,7 +143,7 @@ def test_a_given_window_replaces_the_files_own_in_rescaled_units():
 
 
 def test_the_first_of_several_frames_is_used_and_named():
-    picture = read_picture(dicom(np.stack([TWELVE, 0 * TWELVE]), 12), SIDE)
+    picture = read_picture(dicom(np.stack([TWELVE, 0 * TWELVE]), 12), Framing(SIDE))
     assert picture.part == "frame 1 of 2"
     assert np.array_equal(picture.pixels, as_rgb(GREY))
 

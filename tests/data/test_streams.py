@@ -13,7 +13,7 @@ import tppr
 from tppr import TpprError
 from tppr.core.progress import Meter
 from tppr.data import streams
-from tppr.data.decoding import AUTO, Remarks
+from tppr.data.decoding import Framing
 from tppr.data.images import load_images
 from tppr.data.scanning import scan
 from tppr.data.sources import open_source
@@ -37,9 +37,9 @@ def files_mapped_in(folder):
 
 def test_a_stream_gives_the_pixels_of_memory_in_any_order(small_buffers, colour_folder, tmp_path):
     with open_source(str(colour_folder)) as catalogue:
-        kept = streams.KeptPictures(8)
-        scanned = scan(catalogue.train, 8, Remarks(), Meter(1, None), kept.offer)
-        stream = streams.stream_of(scanned, 8, AUTO, kept)
+        kept = streams.KeptPictures()
+        scanned = scan(catalogue.train, Framing(8), Meter(1, None), kept.offer)
+        stream = streams.stream_of(scanned, Framing(8), kept)
         order = torch.randperm(90, generator=torch.Generator().manual_seed(0))[:70]
         expected = load_images(catalogue.train, 8).data[order]
         assert torch.equal(torch.cat(list(streams.pixels_of(stream[order]))), expected.images)

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import tppr
 from tppr import TpprError
+from tppr.statistics.standardised import Standardised
 from tppr.statistics.sums import Statistics
 from tppr.statistics.tuned_discriminant import tuned_discriminant
 from tppr.storage.model_folder import read_card, read_part
@@ -221,4 +222,6 @@ def test_images_taken_out_with_slightly_other_features_leave_a_model_that_works(
         features[gone] + noise, labels[gone], 3
     )
     new, truth = clouds([20] * 3, 300, spread=1.0, seed=1)
-    assert torch.equal(logits(tuned_discriminant(left, EVERYTHING), new).argmax(1), truth)
+    assert torch.equal(
+        logits(tuned_discriminant(Standardised(left), EVERYTHING), new).argmax(1), truth
+    )

@@ -45,7 +45,7 @@ def test_a_check_that_cannot_judge_fails_before_the_lesson(default_model, tmp_pa
     model = shutil.copytree(default_model, tmp_path / "model")
     with pytest.raises(tppr.TpprError, match="needs held-out images"):
         tppr.learn(model, held_out, max_drop=2)
-    with pytest.raises(tppr.TpprError, match="no readable image of a class that the model knows"):
+    with pytest.raises(tppr.TpprError, match="knows no class of"):
         tppr.learn(model, held_out, check=write_classes(tmp_path / "others", {"white": 2}))
 
 

@@ -96,6 +96,7 @@ def test_evaluation_by_class_with_confusions(tppr_command, taught_model, photos)
         "interval": pytest.approx([20.8, 93.9], abs=0.1),
         "precision": 100,
         "recall": two_of_three,
+        "average_precision": None,
     }
     assert result["confusions"] == [{"label": "green", "predicted": "red", "images": 1}]
     with pytest.raises(TpprError, match="knows no class"):

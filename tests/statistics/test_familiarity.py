@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -16,7 +17,9 @@ from PIL import Image
 import tppr
 from tppr import TpprError
 from tppr.model.inference import figures
+from tppr.model.inference.tallies import Tally
 from tppr.statistics.familiarity import THRESHOLD
+from tppr.storage.model_folder import ModelCard, TaskCard
 
 
 @pytest.fixture(scope="module")
@@ -111,8 +114,9 @@ def test_evaluate_scores_the_untaught_classes_apart(tppr_command, default_model,
 
 
 def test_the_figures_of_an_evaluation():
-    labels, predicted, third = list("aaac"), list("aaba"), pytest.approx(200 / 3)
-    scores = figures.scores_of(figures.Answers(zip(labels, predicted, strict=True)))
+    card = ModelCard.model_construct(tasks=[TaskCard(classes=list("abc"), images={})])
+    confusions, third = torch.tensor([[2, 1, 0], [0, 0, 0], [1, 0, 0]]), pytest.approx(200 / 3)
+    scores = figures.scores_of(replace(Tally.of(card), confusions=confusions), card)
     # Wilson's bounds for 2 of 3, 0 of 1 and 2 of 4.
     assert scores.per_class == {
         "a": figures.ClassFigures(third, 3, pytest.approx((20.8, 93.9), abs=0.1), third, third),

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tppr.federated.cells import UNLABELLED, Cells
+from tppr.statistics.standardised import Standardised
 from tppr.statistics.sums import Statistics
 from tppr.statistics.tuned_discriminant import tuned_discriminant
 
@@ -38,7 +39,10 @@ def heads(features, labels, sites):
     classes, has_label = int(labels.max()) + 1, labels != UNLABELLED
     statistics = Statistics.of(features[has_label], labels[has_label], classes)
     contrasts = cells_of(features, labels, sites).contrasts(classes, classes)
-    return [tuned_discriminant(statistics, EVERYTHING, known) for known in (None, contrasts)]
+    return [
+        tuned_discriminant(Standardised(statistics, known), EVERYTHING)
+        for known in (None, contrasts)
+    ]
 
 
 def recall(head, counts, shift):

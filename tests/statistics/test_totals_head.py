@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tppr.statistics.calibration import calibration_error
 from tppr.statistics.gcv import gcv_error
+from tppr.statistics.standardised import Standardised
 from tppr.statistics.sums import Statistics
 from tppr.statistics.tridiagonal import Tridiagonal
 from tppr.statistics.tuned_discriminant import tuned_discriminant
@@ -35,7 +36,7 @@ def assert_gcv_is_that_of_the_features(counts, width, penalty):
     hat = centred @ torch.linalg.solve(damped, centred.T) + 1 / images
     expected = (targets - hat @ targets).square().sum() / images / (1 - hat.trace() / images) ** 2
 
-    found = gcv_error(scatter, sums, statistics.counts, penalty)
+    found = gcv_error(scatter, sums, statistics.counts, int(statistics.images), penalty)
     assert found == pytest.approx(float(expected), rel=1e-6)
 
 
@@ -154,7 +155,7 @@ def test_images_taken_out_with_other_features_do_not_mislead_the_choices(width, 
         other = F.normalize(features[gone] + 0.1 * features.std(0) * noise)
         left = Statistics.of(features, labels, 4) - Statistics.of(other, labels[gone], 4)
         exact = fit(features[~gone], labels[~gone], candidates)
-        inexact = tuned_discriminant(left, candidates)
+        inexact = tuned_discriminant(Standardised(left), candidates)
         right = [(logits(head, new).argmax(1) == truth).float().mean() for head in (exact, inexact)]
         losses.append(right[0] - right[1])
 
@@ -164,7 +165,7 @@ def test_images_taken_out_with_other_features_do_not_mislead_the_choices(width, 
 
 def test_one_class_is_certain_and_a_class_without_images_is_never_chosen():
     features, labels = clouds([3], 8)
-    head = tuned_discriminant(Statistics.of(features, labels + 1, 3), EVERYTHING)
+    head = tuned_discriminant(Standardised(Statistics.of(features, labels + 1, 3)), EVERYTHING)
     assert logits(head, features).softmax(1).tolist() == [[0, 1, 0]] * 3
 
 

@@ -13,21 +13,28 @@ from PIL import Image
 
 from tppr.apps.pages import render
 from tppr.core.errors import TpprError
+from tppr.core.label_sets import combination
 from tppr.core.progress import Listener
 from tppr.core.text import storable, to_cell
-from tppr.data.catalogue import Entries, Entry, Pixels
+from tppr.data.catalogue import Entries, Entry
+from tppr.data.decoding import Picture
 from tppr.data.images import Skipped, digest_of
 from tppr.data.names import ClassIndex
-from tppr.data.sources import list_every_image, open_source
+from tppr.data.read_options import Read, read_options
+from tppr.data.sources import list_every_image, open_to_score
 from tppr.methods import is_correctable
-from tppr.model.inference.predictor import Assessment, Predictor, account_for
+from tppr.model.assembly import framing_of
+from tppr.model.inference.assessing import Assessment, given_labels, threshold_of
+from tppr.model.inference.heat_maps import heat_map
+from tppr.model.inference.predictor import Predictor, account_for
 from tppr.model.inference.second_opinion import doubt_of, without_their_own_labels
 from tppr.storage.files import StrPath, write_atomically
+from tppr.storage.model_folder import ModelCard
 
 logger = logging.getLogger(__name__)
 
 MOST_IMAGES = 50_000
-_THUMBNAIL_SIDE = 112
+_THUMBNAIL_SIDE = 160
 
 
 def review(
@@ -47,26 +54,32 @@ def review(
         raise TpprError(f"Cannot write '{file}': give an .html file in a folder that exists.")
     with ExitStack() as resources:
         predictor = Predictor(model, backbone, device, threshold=threshold)
-        classes = ClassIndex(predictor.card.class_names, aliases=predictor.card.aliases)
-        splits = _listed(str(source), classes, resources, read)
+        card = predictor.card
+        classes = ClassIndex(card.labels, lambda _: None, card.aliases)
+        splits = _listed(str(source), classes, card, resources, read)
         if (count := sum(map(len, splits))) > MOST_IMAGES:
             raise TpprError(
                 f"'{source}' has {count:,} images, and one page holds {MOST_IMAGES:,}. "
                 "Review it in parts."
             )
-        images, features, digests = [], [], []
+        images, features, digests, maps = [], [], [], predictor.has_heat_maps
         for split in splits:
-            for entry, pixels, assessed in predictor.score(split, skipped, progress):
-                images.append(_described(entry, pixels) | _judged(assessed, entry.label))
-                digests.append(digest_of(pixels))
+            scored = predictor.score(split, skipped, progress, maps, _THUMBNAIL_SIDE)
+            for entry, picture, assessed in scored:
+                described = _described(entry, picture, assessed, card)
+                images.append(described | _judged(assessed, entry.label, classes, card))
+                digests.append(digest_of(picture.pixels))
                 features.append(assessed.features)
     account_for(skipped, readable=len(images))
-    if is_correctable(predictor.card.method):
+    if is_correctable(card.method):
         known = torch.stack([row for row in features if row is not None]), torch.tensor(digests)
         for row, assessed in without_their_own_labels(predictor, *known, progress).items():
-            images[row] |= _judged(assessed, images[row]["label"])
+            images[row] |= _judged(assessed, images[row]["label"], classes, card)
     data = {
-        "classes": [{"name": name, "cell": to_cell(name)} for name in classes.names],
+        "classes": [{"name": name, "labels": card.labels_of(name)} for name in classes.names],
+        "spellings": {label: to_cell(label) for n in classes.names for label in card.labels_of(n)},
+        "several": card.multi_label,
+        "rejectsFrom": threshold_of(card),
         "threshold": predictor.threshold,
         "images": images,
     }
@@ -79,11 +92,12 @@ def review(
 
 
 def _listed(
-    source: str, classes: ClassIndex, resources: ExitStack, read: Mapping[str, Any] | None
+    source: str, classes: ClassIndex, card: ModelCard, resources: ExitStack, read: Read
 ) -> list[Entries]:
     """Labels are those of `classes`, which takes in the source's untaught ones."""
+    options = read_options(read, card.multi_label)
     try:
-        catalogue = resources.enter_context(open_source(source, True, read))
+        catalogue = resources.enter_context(open_to_score(source, options, framing_of(card), None))
     except TpprError as error:
         if read:
             raise
@@ -94,27 +108,41 @@ def _listed(
     return [split.relabelled(labels) for split in (catalogue.train, catalogue.test)]
 
 
-def _described(entry: Entry, pixels: Pixels) -> dict[str, Any]:
+def _described(
+    entry: Entry, picture: Picture, assessed: Assessment, card: ModelCard
+) -> dict[str, Any]:
     """Only a file of its own can be named in a table of corrections."""
-    picture, encoded = Image.fromarray(pixels), io.BytesIO()
-    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    picture.save(encoded, "JPEG", quality=75, optimize=True)
-    path = Path(entry.name)
+    path, heat, score = Path(entry.name), assessed.heat, assessed.defect_score
+    laid = None if heat is None else heat_map(picture, heat, card.preprocessing.tiles).image
     return {
         "name": storable(entry.name),
         "cell": to_cell(storable(str(path.absolute()))) if path.is_file() else None,
         "label": entry.label,
-        "picture": base64.b64encode(encoded.getvalue()).decode(),
+        "picture": _as_text(picture.shown),
+        "heat": _as_text(laid),
+        "defect": None if score is None else round(score, 4),
     }
 
 
-def _judged(assessed: Assessment, label: int) -> dict[str, Any]:
-    can_doubt = 0 <= label < len(assessed.logits) and len(assessed.logits) > 1
-    score, predicted = assessed.probabilities.max(0)
-    familiarity = assessed.familiarity
+def _as_text(picture: Image.Image | None) -> str | None:
+    if picture is None:
+        return None
+    picture.save(encoded := io.BytesIO(), "JPEG", quality=75, optimize=True)
+    return base64.b64encode(encoded.getvalue()).decode()
+
+
+def _judged(
+    assessed: Assessment, label: int, classes: ClassIndex, card: ModelCard
+) -> dict[str, Any]:
+    """The model's labels come first among the `classes`, which takes in any new combination."""
+    found = [classes.names[n] for n in given_labels(assessed.logits, card.multi_label)]
+    doubt, familiarity = None, assessed.familiarity
+    if label >= 0:
+        given = classes.labels(card.labels_of(classes.names[label]))
+        doubt = doubt_of(assessed.logits, given, card.multi_label)
     return {
-        "predicted": int(predicted),
-        "score": round(float(score), 4),
-        "doubt": round(doubt_of(assessed.logits, label), 3) if can_doubt else None,
+        "predicted": classes.add(combination(found)),
+        "score": round(assessed.certainty(card.multi_label), 4),
+        "doubt": None if doubt is None else round(doubt, 3),
         "familiarity": None if familiarity is None else round(familiarity, 3),
     }

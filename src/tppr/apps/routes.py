@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tppr.apps.pages import render
 from tppr.core.errors import TpprError
 from tppr.core.text import storable
-from tppr.model.inference.inspection import info_as_json
+from tppr.model.inference.description import info_as_json
 from tppr.model.inference.loaded import Model
 from tppr.model.inference.prediction import Prediction
 
@@ -34,18 +34,22 @@ def application(current: Callable[[], Model], token: str | None, host: str) -> F
     app.add_middleware(_Gate, token=token, host=host)
     workers = ThreadPoolExecutor(torch.get_num_threads(), "tppr-request")
 
-    @app.post("/predict", responses={code: {"description": why} for code, why in _REFUSALS.items()})
+    refusals = {code: {"description": why} for code, why in _REFUSALS.items()}
+
+    @app.post("/predict", response_model=list[Prediction], responses=refusals)
     async def predict(
-        file: list[UploadFile], top: Annotated[int, Query(ge=1)] = 1
-    ) -> list[Prediction]:
-        """The likeliest classes of each image, best first."""
+        file: list[UploadFile], top: Annotated[int, Query(ge=1)] = 1, heat_maps: bool = False
+    ) -> JSONResponse:
+        """The likeliest classes of each image, best first. A heat map comes as a data URL."""
         if len(file) > MOST_FILES:
             raise HTTPException(413, f"A request may have {MOST_FILES} files.")
         model, names = current(), [storable(upload.filename or "") for upload in file]
         contents = (upload.file.read() for upload in file)  # read in the worker's thread
-        work = workers.submit(lambda: model.predict(list(contents), top=top, names=names))
+        work = workers.submit(
+            lambda: model.predict(list(contents), top=top, names=names, heat_maps=heat_maps)
+        )
         try:
-            return await asyncio.wrap_future(work)
+            return JSONResponse([found.as_json() for found in await asyncio.wrap_future(work)])
         except TpprError as error:
             raise HTTPException(422, str(error)) from error
 
@@ -59,8 +63,8 @@ def application(current: Callable[[], Model], token: str | None, host: str) -> F
         return {"status": "ok"}
 
     @app.get("/", response_class=HTMLResponse, include_in_schema=False)
-    async def page() -> str:
-        return render("try.html", needs_token=token is not None)
+    def page() -> str:
+        return render("try.html", needs_token=token is not None, maps=current().has_heat_maps)
 
     return app
 

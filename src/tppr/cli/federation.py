@@ -13,7 +13,7 @@ from tppr.cli import options
 from tppr.cli.display import print_result, print_wide
 from tppr.cli.models import print_model
 from tppr.cli.options import Style, argument, flag
-from tppr.cli.tables import scores_headline, scores_tables
+from tppr.cli.tables import scores_headline, scores_tables, threshold_summary
 
 if TYPE_CHECKING:
     from tppr.deployment.operator.coordinator import Coordinator
@@ -170,4 +170,16 @@ def evaluate(folder: Federation, steps: Steps, style: Style = "table") -> None:
     print_result(result, style, scores_headline(result), *scores_tables(result, result.per_site))
 
 
-COMMANDS = create, renew, start, admit, revoke, sites, learn, evaluate
+def threshold(
+    folder: Federation, miss_at_most: options.MissAtMost, steps: Steps, style: Style = "table"
+) -> None:
+    """Set the defect score from which the model rejects, on the sites' held-out images."""
+    from tppr.deployment.operator import evaluation
+
+    home = _federation(folder)
+    with _coordinating(home, steps) as coordinator:
+        found = evaluation.threshold(home.model, coordinator, miss_at_most)
+    print_result(found, style, threshold_summary(found))
+
+
+COMMANDS = create, renew, start, admit, revoke, sites, learn, evaluate, threshold

@@ -37,11 +37,16 @@ def check(
     style: Style = "table",
     read: Read = None,
     window: options.Window = None,
+    multi_label: options.MultiLabel = False,
 ) -> None:
     """Show what learn would read, and what looks wrong. It needs no model."""
     with showing_progress() as progress:
         found = tppr.check(
-            sources, read=given_read(read), window=window or "auto", progress=progress
+            sources,
+            read=given_read(read),
+            window=window or "auto",
+            multi_label=multi_label,
+            progress=progress,
         )
     print_result(found, style, *tables.check_summary(found))
 
@@ -74,11 +79,16 @@ def predict(
     paths: Annotated[list[str], argument("PATH...", "Images, folders or archives.")],
     answering: Answering,
     top: Annotated[int, flag("K", "Classes to list for each image.")] = 1,
+    heat_maps: Annotated[
+        Path | None, flag("DIR", "Write each image there, with where the model saw it.")
+    ] = None,
     style: Annotated[Literal["table", "csv", "json"], options.FORMAT] = "table",
 ) -> None:
     """Name the class of each image."""
     with showing_progress() as progress:
-        predictions = tppr.predict(model, paths, top=top, progress=progress, **answering)
+        predictions = tppr.predict(
+            model, paths, top=top, heat_maps=heat_maps, progress=progress, **answering
+        )
     print_predictions(predictions, style)
 
 
@@ -106,6 +116,27 @@ def evaluate(
     print_result(result, style, tables.evaluation_summary(result))
     if min_accuracy is not None and result.accuracy < min_accuracy:
         raise TpprError(f"The accuracy, {result.accuracy:.2f} %, is below {min_accuracy:g} %.")
+
+
+def threshold(
+    model: Model,
+    source: Annotated[str, argument("SOURCE", "Held-out images, good and defective.")],
+    miss_at_most: options.MissAtMost,
+    loading: options.Loading,
+    read: Read = None,
+    style: Style = "table",
+) -> None:
+    """Set the defect score from which the model rejects, and show its false alarms."""
+    with showing_progress() as progress:
+        found = tppr.threshold(
+            model,
+            source,
+            miss_at_most=miss_at_most,
+            read=given_read(read),
+            progress=progress,
+            **loading,
+        )
+    print_result(found, style, tables.threshold_summary(found))
 
 
 def review(
@@ -167,17 +198,28 @@ def export(
         ),
     ] = None,
     threshold: options.Threshold = None,
+    heat_maps: Annotated[
+        bool, typer.Option("--heat-maps", help="Give the ONNX file the output heat.")
+    ] = False,
     backbone: options.Weights = None,
 ) -> None:
     """Write a model that only predicts: as a folder, or as one ONNX file with its encoder."""
-    tppr.export(model, onnx, folder=folder, backbone=backbone, int8=int8, threshold=threshold)
+    tppr.export(
+        model,
+        onnx,
+        folder=folder,
+        backbone=backbone,
+        int8=int8,
+        threshold=threshold,
+        heat_maps=heat_maps,
+    )
     print_wide(*(f"Wrote {path}" for path in (folder, onnx) if path))
 
 
 def print_model(model: "tppr.ModelInfo", style: str = "table") -> None:
-    from tppr.model.inference.inspection import info_as_json
+    from tppr.model.inference.description import info_as_json
 
     print_result(info_as_json(model), style, tables.model_summary(model))
 
 
-COMMANDS = check, learn, predict, evaluate, review, audit, info, export, serve
+COMMANDS = check, learn, predict, evaluate, threshold, review, audit, info, export, serve

@@ -34,6 +34,10 @@ Threshold = Annotated[float | None, flag("X", "The least familiarity that counts
 Window = Annotated[
     str | None, flag("BLACK:WHITE", "The range of pictures of more than 8 bits, such as 0:4095.")
 ]
+MultiLabel = Annotated[
+    bool, typer.Option("--multi-label", help="An image may have several labels, or none.")
+]
+MissAtMost = Annotated[float, flag("PERCENT", "The share of defects that may pass, on average.")]
 Epsilon = Annotated[float | None, flag("X", "A privacy budget for the model's whole life.")]
 Delta = Annotated[float | None, flag("X", "The budget's δ: 1e-5.")]
 ClassNames = Annotated[
@@ -72,6 +76,11 @@ class MethodSettings(AnySettings, total=False):
 
 class LessonSettings(MethodSettings, total=False):
     preset: Annotated[str, flag("NAME", "For a new model: fast, default or best.")]
+    multi_label: MultiLabel
+    good: Annotated[str, flag("CLASS", "For a new model: the class that is free of defects.")]
+    tiles: Annotated[
+        int, flag("N", "For a new model: tiles along the longer side, beside the whole picture.")
+    ]
 
 
 class Loading(TypedDict, total=False):

@@ -16,9 +16,11 @@ from tppr.core.progress import clock
 from tppr.core.text import in_words, printable
 
 if TYPE_CHECKING:
-    from tppr.model.inference.figures import Scores
+    from tppr.model.inference.figures import DefectDetection, Scores
 
 _SITES_ABREAST, _MOST_UNTESTED = 5, 10
+
+Interval = tuple[float, float]
 
 
 def _table(headers: list[str], rows: Iterable[Iterable[object]], left: int = 1) -> Table:
@@ -80,6 +82,7 @@ def model_summary(info: "tppr.ModelInfo") -> Group:
         f"Scores: {'calibrated' if info.calibrated else 'not calibrated'}   "
         f"Previous version: {'kept' if info.can_restore else 'none'}"
     )
+    facts += "".join(f"\n{printable(line)}" for line in _on_purpose(info))
     if info.predict_only:
         facts += "\nPredict-only: it holds no statistics, and can neither learn nor be corrected."
     if budget := info.privacy:
@@ -96,6 +99,19 @@ def model_summary(info: "tppr.ModelInfo") -> Group:
         made = ((correction.what, correction.made_at) for correction in info.corrections)
         tables.append(_table(["Correction", "Made"], made))
     return Group(Text(facts), *tables)
+
+
+def _on_purpose(info: "tppr.ModelInfo") -> Iterator[str]:
+    if info.multi_label:
+        yield "An image may have several labels, or none."
+    if info.tiles:
+        yield f"Tiles: {info.tiles} along the longer side"
+    if info.good:
+        point, origin = info.operating_point, "the default; see tppr threshold"
+        if point:
+            origin = f"{'outdated; ' * point.outdated}set to miss at most {point.miss_at_most:g} %"
+        least = point.threshold if point else 1
+        yield f"Good class: {info.good}   Rejects from a defect score of {least:.3f} ({origin})"
 
 
 def _on_untested(untested: list[dict[str, str]]) -> str:
@@ -131,25 +147,57 @@ def check_summary(reports: "list[tppr.SourceCheck]") -> Iterator[RenderableType]
         for reason, files in report.skipped.items():
             yield f"Skipped {len(files):,} ({reason}): {name_some(files, 3)}"
         yield from (f"Warning: {warning}" for warning in report.warnings)
+        yield from report.advice
         yield "" if report.skipped or report.warnings else "Nothing looks wrong.\n"
 
 
 def scores_headline(scores: "Scores") -> str:
-    return (
-        f"Accuracy: {scores.accuracy:.1f} % of {scores.images} images "
+    lines = [_on_defects(scores.defect_detection)] if scores.defect_detection else []
+    right = "Accuracy"
+    if scores.mean_average_precision is not None:
+        right = "All labels right"
+        lines.append(
+            f"Mean average precision: {scores.mean_average_precision:.1f} %   "
+            f"Macro F1: {scores.macro_f1:.1f} %"
+        )
+    lines.append(
+        f"{right}: {scores.accuracy:.1f} % of {scores.images} images "
         f"({_between(scores.interval)} at 95 %)\n"
         f"Balanced accuracy: {scores.balanced_accuracy:.1f} %"
+    )
+    return "\n".join(lines)
+
+
+def _on_defects(found: "DefectDetection") -> str:
+    def share(what: str, percent: float | None, interval: Interval | None, of: str) -> str:
+        if interval is None:
+            return f"{what}: not measured, with {of}"
+        return f"{what}: {percent:.1f} % of {of} ({_between(interval)} at 95 %)"
+
+    auroc = "" if found.auroc is None else f"   AUROC: {found.auroc:.1f}"
+    good = f"{found.good_images} good images"
+    return (
+        f"Rejects from a defect score of {found.threshold:.3f}{auroc}\n"
+        f"{share('Misses', found.misses, found.misses_interval, f'{found.defects} defects')}\n"
+        f"{share('False alarms', found.false_alarms, found.false_alarms_interval, good)}"
+    )
+
+
+def threshold_summary(found: "tppr.Threshold") -> str:
+    return (
+        f"Set to miss at most {found.miss_at_most:g} % of defects like these, on average.\n"
+        f"{_on_defects(found)}"
     )
 
 
 def scores_tables(scores: "Scores", per_site: Mapping[str, "Scores"]) -> Iterator[Table]:
-    yield _table(
-        ["Class", "Images", "Accuracy (%)", "At 95 %", "Precision (%)"],
-        (
-            (name, s.images, s.accuracy, _between(s.interval), s.precision)
-            for name, s in scores.per_class.items()
-        ),
+    headers = ["Class", "Images", "Accuracy (%)", "At 95 %", "Precision (%)", "Average precision"]
+    by_class = (
+        (name, s.images, s.accuracy, _between(s.interval), s.precision, s.average_precision)
+        for name, s in scores.per_class.items()
     )
+    shown = -1 if scores.mean_average_precision is None else None
+    yield _table(headers[:shown], (row[:shown] for row in by_class))
     alone = {name: getattr(site, "accuracy_alone", None) for name, site in per_site.items()}
     has_alone = any(accuracy is not None for accuracy in alone.values())
     if len(per_site) > 1 or has_alone:
@@ -172,7 +220,7 @@ def scores_tables(scores: "Scores", per_site: Mapping[str, "Scores"]) -> Iterato
         yield _table(["Class", "Taken for", "Images"], mistakes, left=2)
 
 
-def _between(interval: tuple[float, float]) -> str:
+def _between(interval: Interval) -> str:
     return "{:.0f} to {:.0f}".format(*interval)
 
 

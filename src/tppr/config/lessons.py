@@ -6,6 +6,8 @@ from pathlib import Path
 from tppr.config.resolving import Config, Setup, defaults_behind, resolve
 from tppr.core.errors import TpprError
 from tppr.core.settings_files import Flat, Presets, flatten
+from tppr.data.names import ClassIndex
+from tppr.federated.roles import Purpose
 from tppr.methods import check_fit, find_method
 from tppr.nn.encoders.kinds import kind_of
 from tppr.nn.encoders.loading import has_int8, own_image_size
@@ -64,12 +66,29 @@ def _for_stored_model(card: ModelCard, flags: Flat) -> Config[Setup]:
                 f"This model was made with {key} = {stored.get(key, before[key])}, which cannot "
                 f"change to {now.get(key)}. Leave it out, or teach a new model."
             )
+    _check_purpose(card, config.general)
     if (config.general.precision == "int8") != card.backbone.int8:
         raise TpprError(
             f"This model was made {'with' if card.backbone.int8 else 'without'} precision = int8, "
             "which cannot change. Leave the precision out, or teach a new model."
         )
-    return config
+    return replace(config, general=config.general.model_copy(update={"good": card.good}))
+
+
+def _check_purpose(card: ModelCard, setup: Setup) -> None:
+    """The good class may be asked for under a former name."""
+    index = ClassIndex(card.labels, aliases=card.aliases)
+    is_same = card.good and setup.good and index.find(setup.good) == index.find(card.good)
+    asked = setup.purpose._replace(good=card.good) if is_same else setup.purpose
+    stored = Purpose(card.multi_label, card.good, card.preprocessing.tiles)
+    for name, was, now in zip(Purpose._fields, stored, asked, strict=True):
+        if was != now:
+            flag = f"--{name.replace('_', '-')}"
+            made = f"with {flag} {'' if was is True else was}".strip() if was else f"without {flag}"
+            raise TpprError(
+                f"This model was made {made}, which cannot change: its statistics rest on that. "
+                "Leave it out, or teach a new model."
+            )
 
 
 def _for_new_model(recipe: Flat, flags: Flat) -> Config[Setup]:

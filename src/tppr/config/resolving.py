@@ -14,9 +14,12 @@ from tppr.core.errors import TpprError, name_some
 from tppr.core.settings import AnyCase, Section
 from tppr.core.settings_files import Flat, flatten
 from tppr.data.dataset import DataSettings
-from tppr.data.decoding import AUTO, checked_window
+from tppr.data.decoding import AUTO, Framing, checked_window
+from tppr.data.decoding.framing import MOST_TILES
 from tppr.data.formats import digits
+from tppr.data.names import tidy
 from tppr.federated.method import Method
+from tppr.federated.roles import Purpose
 from tppr.methods import all_methods, check_fit, find_method
 from tppr.nn.adapters.choice import AdapterSettings
 from tppr.nn.encoders import kinds
@@ -27,6 +30,12 @@ logger = logging.getLogger(__name__)
 _PER_METHOD = "per_method."
 _UNLESS_STORED = "unless_stored."
 _PATH_KEYS = ("data", "backbone", "text.encoder", "dddr.model")
+
+
+def _checked_class(name: str) -> str:
+    if not tidy(name):
+        raise ValueError("must name a class")
+    return tidy(name)
 
 
 class Setup(Section):
@@ -49,6 +58,25 @@ class Setup(Section):
     precision: Annotated[Precision, AnyCase] = "auto"
     """Of the encoder's matrix products. "auto" is bf16 for training on a GPU that has it, else
     fp32. "int8" is for a ViT that is not trained."""
+    multi_label: bool | None = None
+    """Whether an image may have several labels, or none."""
+    good: Annotated[str, AfterValidator(_checked_class)] | None = None
+    """The class that is free of defects."""
+    tiles: int | None = Field(default=None, ge=2, le=MOST_TILES)
+    """Along a picture's longer side. They are read beside the whole picture."""
+
+    @field_validator("good", mode="before")
+    @classmethod
+    def _number_as_name(cls, value: object) -> object:
+        return str(value) if type(value) is int else value
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.image_size, self.window, self.tiles or 0)
+
+    @property
+    def purpose(self) -> Purpose:
+        return Purpose(bool(self.multi_label), self.good, self.tiles or 0)
 
 
 class RunSettings(Setup, DataSettings):
@@ -60,6 +88,12 @@ class RunSettings(Setup, DataSettings):
     """Dirichlet concentration of the label skew between sites (smaller is more), or "iid"."""
     cache: bool = True
     """Keep features without prompts on disk, so that other splits take seconds."""
+
+    @field_validator(*Purpose._fields)
+    @classmethod
+    def _for_lessons(cls, value: object) -> None:
+        if value:
+            raise ValueError("is for tppr learn, and no experiment takes it")
 
     @field_validator("beta", mode="before")
     @classmethod

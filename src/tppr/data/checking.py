@@ -1,5 +1,6 @@
 """What `learn` would read from some sources, and what looks wrong with them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,18 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tppr.core.errors import TpprError, name_some
+from tppr.core.label_sets import all_labels, by_label
 from tppr.core.progress import Listener, Meter
 from tppr.core.text import storable
 from tppr.data.catalogue import Catalogue
-from tppr.data.decoding import AUTO, Remarks, checked_window
+from tppr.data.decoding import AUTO, Framing, Remarks, checked_window
+from tppr.data.decoding.framing import tile_boxes
 from tppr.data.decoding.windows import Window
 from tppr.data.names import ClassIndex, alike_pairs, tidy
+from tppr.data.read_options import ReadOptions, read_options
 from tppr.data.scanning import Keeper, Scan, first_rows, scan
+from tppr.data.several_labels import with_copies_joined
 from tppr.data.sites import Sources, site_sources
 from tppr.data.sources import open_source
 
 _SIDE = 224
 _MOST_NAMED = 3
+_WORTH_TILES, _MOST_ADVISED_TILES = 4, 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class SourceCheck:
     """How the source was understood, in a few words."""
     classes: dict[str, int]
     """Training images by class, without the skipped ones."""
+    training_images: int
     test_split: str | None
     """What the source calls its held-out split."""
     test_images: int
@@ -39,12 +46,14 @@ class SourceCheck:
     warnings: list[str]
     sites: list[str]
     """Those that a table's column names."""
+    advice: list[str]
+    """On flags for a new model."""
 
     def summary(self) -> str:
         held = f"{self.test_images:,} in '{self.test_split}'" if self.test_images else "none"
         return (
             f"'{self.source}': {self.layout}. Classes: {len(self.classes):,}. "
-            f"Training images: {sum(self.classes.values()):,}. Held out: {held}."
+            f"Training images: {self.training_images:,}. Held out: {held}."
             + (f" Sites: {name_some(self.sites)}" if self.sites else "")
         )
 
@@ -54,20 +63,23 @@ def check(
     *,
     read: Mapping[str, Any] | None = None,
     window: str = AUTO,
+    multi_label: bool = False,
     progress: Listener | None = None,
 ) -> list[SourceCheck]:
     """Read every image of the sources as `learn` would, with no model and no download.
 
-    `read` settles an ambiguous layout, and `window` maps pictures of more than 8 bits.
+    `read` settles an ambiguous layout, and `window` maps pictures of more than 8 bits. With
+    `multi_label`, an image may have several labels, or none.
     """
     if not (names := [site.source for site in site_sources(sources)]):
         raise TpprError("Give at least one source.")
+    options = read_options(read, multi_label)
     try:
-        checker = Checker(_SIDE, checked_window(window), progress)
+        checker = Checker(Framing(_SIDE, checked_window(window)), options, progress)
     except ValueError as error:
         raise TpprError(f"The window {error}; got {window!r}.") from error
     with ExitStack() as resources:
-        listing = partial(open_source, read=read, listener=progress, quiet=True, download=False)
+        listing = partial(open_source, read=options, listener=progress, quiet=True, download=False)
         catalogues = [resources.enter_context(listing(name, True)) for name in names]
         return [checker.check(*pair).report for pair in zip(names, catalogues, strict=True)]
 
@@ -76,36 +88,44 @@ def check(
 class Checked:
     report: SourceCheck
     train: Scan
+    class_names: list[str]
+    """That its labels stand for."""
 
 
 class Checker:
     """Takes the sources of one lesson in turn, and compares each with those before it."""
 
     def __init__(
-        self, side: int, window: str, listener: Listener | None, known: Sequence[str] = ()
+        self,
+        framing: Framing,
+        options: ReadOptions,
+        listener: Listener | None,
+        known: Sequence[str] = (),
     ) -> None:
-        self._side, self._window, self._listener = side, window, listener
-        self._classes = ClassIndex(known, warn=lambda _: None)
+        self._framing, self._options, self._listener = framing, options, listener
+        self._classes = ClassIndex(all_labels(known), warn=lambda _: None)
         self._train, self._test = _Pool(), _Pool()
         self._ranges: dict[Window, str] = {}
 
     def check(self, source: str, catalogue: Catalogue, keep: Keeper | None = None) -> Checked:
         """`keep` is shown the training pictures."""
-        total, remarks = len(catalogue.train) + len(catalogue.test), Remarks(self._window, True)
+        total = len(catalogue.train) + len(catalogue.test)
+        remarks = Remarks(self._framing.window, any_blank=True)
         meter = Meter(total, self._listener, activity=f"Reading {source}")
-        train = scan(catalogue.train, self._side, remarks, meter, keep)
-        test = scan(catalogue.test, self._side, remarks, meter)
+        train = scan(catalogue.train, self._framing, meter, keep, remarks)
+        test = scan(catalogue.test, self._framing, meter, remarks=remarks)
         if not train.readable and not test.readable and (train.skipped or not catalogue.unlabelled):
             cause = f" {name_some(train.skipped, 3)}" if train.skipped else ""
             raise TpprError(f"The site '{source}' has no readable image.{cause}")
 
+        catalogue, (train, test) = with_copies_joined(catalogue, [train, test], self._options)
         self._train.add(train, catalogue.class_names)
         self._test.add(test, catalogue.class_names)
         counts = catalogue.counts(train.readable[~train.is_copy()])
         warnings = [
             *catalogue.notes.warnings,
             *_on_what_is_not_taught(catalogue, counts),
-            *self._on_names(list(counts)),
+            *self._on_names(all_labels(counts)),
             *_on_copies(self._train, self._test),
             *remarks.warnings(),
             *self._on_ranges(source, remarks.ranges),
@@ -113,14 +133,16 @@ class Checker:
         report = SourceCheck(
             source=storable(source),
             layout=storable(_layout(catalogue, remarks.ranges)),
-            classes={tidy(name): count for name, count in counts.items()},
+            classes=by_label({tidy(name): count for name, count in counts.items()}),
+            training_images=sum(counts.values()),
             test_split=catalogue.test_split and storable(catalogue.test_split),
             test_images=len(test.readable),
             skipped=_by_reason(catalogue, train, test),
             warnings=list(map(storable, warnings)),
             sites=ClassIndex(filter(None, dict.fromkeys(catalogue.sites)), lambda _: None).names,
+            advice=list(_on_tiles(remarks.sizes)),
         )
-        return Checked(report, train)
+        return Checked(report, train, catalogue.class_names)
 
     def _on_names(self, names: list[str]) -> Iterator[str]:
         known = len(self._classes.names)
@@ -148,6 +170,18 @@ def _layout(catalogue: Catalogue, ranges: list[Window]) -> str:
     if len(ranges) == 1:
         parts.append(f"deep pictures read as {ranges[0]}")
     return "; ".join(parts)
+
+
+def _on_tiles(sizes: Counter[tuple[int, int]]) -> Iterator[str]:
+    size = sorted(sizes.elements(), key=max)[sizes.total() // 2] if sizes else (0, 0)
+    if (shrinking := max(size) / _SIDE) >= _WORTH_TILES:
+        tiles = min(_MOST_ADVISED_TILES, round(shrinking / 2))
+        yield (
+            f"Pictures of {size[0]} × {size[1]} px are squeezed to {_SIDE}, which hides details "
+            f"under about {round(3 * shrinking)} px. If defects are that small, teach a new model "
+            f"with --tiles {tiles}. Teaching and answering then take "
+            f"{len(tile_boxes(size, tiles)) + 1} times as long."
+        )
 
 
 def _on_what_is_not_taught(catalogue: Catalogue, counts: dict[str, int]) -> Iterator[str]:
@@ -200,7 +234,7 @@ def _on_copies(train: _Pool, test: _Pool) -> Iterator[str]:
         lambda row: f"{train.show(row)} = {train.show(firsts[row])}",
     )
     yield from _warning(
-        "The same image under two labels, of which the first is taught",
+        "The same image under two labels, of which the first is taught without --multi-label",
         is_copy & conflicts,
         lambda row: f"{train.show(firsts[row])} = {train.show(row)}",
     )

@@ -15,7 +15,7 @@ from torch import Tensor
 from tppr.core.progress import Meter
 from tppr.core.text import storable
 from tppr.data.catalogue import Entry, Pixels
-from tppr.data.decoding import Picture, Remarks, UnreadableImage, enlarge, read_picture
+from tppr.data.decoding import Framing, Picture, Remarks, UnreadableImage, enlarge, read_picture
 
 logger = logging.getLogger(__name__)
 
@@ -87,25 +87,24 @@ def digest_of(pixels: Pixels) -> int:
 
 
 def decode_each(
-    entries: Iterable[Entry], side: int, remarks: Remarks
-) -> Iterator[tuple[Entry, Pixels | Skipped]]:
-    """Decode in order, under the window of `remarks`, with only a few files in memory at a time."""
+    entries: Iterable[Entry], framing: Framing, remarks: Remarks | None = None
+) -> Iterator[tuple[Entry, Picture | Skipped]]:
+    """Decode in order, with only a few files in memory at a time."""
     workers = min(torch.get_num_threads(), 8)
     pending: deque[tuple[Entry, Future[Picture | Skipped] | Picture | Skipped]] = deque()
 
     def decode(name: str, content: bytes | Pixels) -> Picture | Skipped:
         try:
-            return read_picture(content, side, remarks.window)
+            return read_picture(content, framing)
         except UnreadableImage as error:
             return Skipped(name, str(error))
 
-    def oldest() -> tuple[Entry, Pixels | Skipped]:
+    def oldest() -> tuple[Entry, Picture | Skipped]:
         entry, outcome = pending.popleft()
         found = outcome.result() if isinstance(outcome, Future) else outcome
-        if isinstance(found, Skipped):
-            return entry, found
-        remarks.add(entry.name, found)
-        return entry, found.pixels
+        if remarks and isinstance(found, Picture):
+            remarks.add(entry.name, found)
+        return entry, found
 
     with ThreadPoolExecutor(workers) as pool:
         for entry in entries:
@@ -131,13 +130,14 @@ def load_images(
     store = np.empty((0, 3, side, side), np.uint8)
     labels: list[int] = []
     digests, skipped = [], []
-    for entry, pixels in decode_each(entries, side, remarks or Remarks()):
+    remarks = remarks or Remarks()
+    for entry, picture in decode_each(entries, Framing(side, remarks.window), remarks):
         if meter:
             meter.advance(1)
-        if isinstance(pixels, Skipped):
-            skipped.append(pixels)
+        if isinstance(picture, Skipped):
+            skipped.append(picture)
             continue
-        digests.append(digest_of(pixels))
+        digests.append(digest_of(pixels := picture.pixels))
         if not labels:
             store = np.empty((len(entries), 3, len(pixels), len(pixels)), np.uint8)
         if len(pixels) != store.shape[-1]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 
+from tppr.core.label_sets import AND
 from tppr.core.text import storable
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,10 @@ def whole_number(text: str) -> str:
 
 
 class ClassIndex:
-    """Numbers classes in order of arrival, and keeps each under its first spelling."""
+    """Numbers classes in order of arrival, and keeps each under its first spelling.
+
+    The labels of a combination may come in any order, and each under any of its names.
+    """
 
     def __init__(
         self,
@@ -54,11 +58,13 @@ class ClassIndex:
         self._by_key: dict[str, int] = {}
         self._by_number: dict[str, int] = {}
         self._by_spelling: dict[str, int] = {}
+        self._labels: dict[str, str] = {}
+        """By the key of any name of a label, today's."""
         for name in names:
             # A stored model may have both 1 and 1.0, and its labels must not shift.
-            self._enter(name, self._by_key.get(name_key(name)))
+            self._enter(name, self._by_key.get(self._key(name)))
         for former, name in (aliases or {}).items():
-            self._by_key.setdefault(name_key(former), self._by_spelling[name])
+            self._labels.setdefault(name_key(former), name)
 
     def add(self, spelling: str) -> int:
         """Return the label of this spelling, saying so if it joins a class spelt otherwise."""
@@ -67,20 +73,28 @@ class ClassIndex:
         return self._by_spelling[spelling]
 
     def find(self, spelling: str) -> int | None:
-        key = name_key(spelling)
+        key = self._key(spelling)
         return self._by_key.get(key, self._by_number.get(whole_number(key)))
 
     def labels(self, spellings: Iterable[str], missing: int = -1) -> list[int]:
         return [missing if label is None else label for label in map(self.find, spellings)]
 
+    def _as_known(self, spelling: str) -> str:
+        parts = tidy(spelling).split(AND)
+        return AND.join(dict.fromkeys(self._labels.get(name_key(part), part) for part in parts))
+
+    def _key(self, spelling: str) -> str:
+        return AND.join(sorted(map(name_key, self._as_known(spelling).split(AND))))
+
     def _enter(self, spelling: str, label: int | None) -> None:
         if label is None:
-            key = name_key(spelling)
+            key = self._key(spelling)
             label = self._by_key[key] = len(self.names)
             self._by_number.setdefault(whole_number(key), label)
-            self.names.append(tidy(spelling))
+            self.names.append(name := self._as_known(spelling))
+            self._labels |= {name_key(part): part for part in name.split(AND)}
             self.spellings.append(spelling)
-        elif spelling not in self._by_spelling:
+        elif spelling not in self._by_spelling and AND not in spelling:
             self._warn(f"Merged {spelling!r} into the class {self.names[label]!r}.")
         self._by_spelling[spelling] = label
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from tppr.core.errors import TpprError
-from tppr.data.decoding import LEGACY, Content, Remarks, enlarge, require_picture
+from tppr.data.decoding import LEGACY, Content, Framing, Remarks, require_picture, views_of
 from tppr.data.trees import read_file
 
 Given = str | os.PathLike[str] | Content
@@ -25,24 +25,28 @@ def prepare(
     """Return `pixel_values` (images, 3, size, size), exactly as `predict` makes them.
 
     An image is a path, a file's bytes, a PIL image or an array. `preprocessing` is that entry of
-    the ONNX file's metadata.
+    the ONNX file's metadata. With tiles the shape is (images, views, 3, size, size).
     """
     try:
         steps = json.loads(preprocessing) if isinstance(preprocessing, str) else preprocessing
         side, mean, std = steps["image_size"], np.float32(steps["mean"]), np.float32(steps["std"])
     except (ValueError, KeyError, TypeError) as error:
         raise TpprError("Give the entry 'preprocessing' of the ONNX file's metadata.") from error
-    remarks = Remarks(steps.get("window", LEGACY))
-    given = [images] if isinstance(images, _ONE_IMAGE) else list(images)
-    batch = np.empty((len(given), 3, side, side), np.float32)
-    for row, image in enumerate(given):
+    framing = Framing(side, steps.get("window", LEGACY), steps.get("tiles", 0))
+    remarks, pictures = Remarks(framing.window), []
+    for row, image in enumerate([images] if isinstance(images, _ONE_IMAGE) else images):
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {row + 1}"
-        picture = require_picture(name, partial(_content, image), side, remarks.window)
+        picture = require_picture(name, partial(_content, image), framing)
         remarks.add(name, picture)
-        pixels = enlarge(picture.pixels, side) / np.float32(255)
-        batch[row] = ((pixels - mean) / std).transpose(2, 0, 1)
+        pictures.append(views_of(picture.pixels, side))
     remarks.log()
-    return batch
+    most = max(map(len, pictures), default=1)
+    batch = np.empty((len(pictures), most, 3, side, side), np.float32)
+    for row, views in enumerate(pictures):
+        # A picture with fewer tiles repeats its last, which changes no answer.
+        pixels = views.take(range(most), axis=0, mode="clip") / np.float32(255)
+        batch[row] = (pixels - np.reshape(mean, (3, 1, 1))) / np.reshape(std, (3, 1, 1))
+    return batch if framing.tiles else batch[:, 0]
 
 
 def _content(image: Given) -> Content:

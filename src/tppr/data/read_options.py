@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, ValidationError, field_validator
 
@@ -17,6 +17,8 @@ class ReadOptions(Section):
     """The keys of `--read KEY=VALUE`. A layout ignores those that do not concern it."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    multi_label: ClassVar[bool] = False
 
     class_level: int | None = Field(default=None, ge=1)
     """The level of folders that names the classes; 1 is directly inside the source."""
@@ -51,6 +53,12 @@ class ReadOptions(Section):
         return encoding
 
 
+class MultiLabelOptions(ReadOptions):
+    """For a model that lets an image have several labels, or none."""
+
+    multi_label: ClassVar[bool] = True
+
+
 Read = ReadOptions | Mapping[str, Any] | None
 
 
@@ -66,16 +74,15 @@ class Source:
     """A lesson may bring a single class. An experiment cannot, which settles some layouts."""
 
 
-def read_options(given: Read) -> ReadOptions:
-    if isinstance(given, ReadOptions):
-        return given
-    values = {key.replace("-", "_"): value for key, value in (given or {}).items()}
+def read_options(given: Read, multi_label: bool = False) -> ReadOptions:
+    multi_label |= isinstance(given, MultiLabelOptions)
+    values = {key.replace("-", "_"): value for key, value in dict(given or {}).items()}
     if unknown := [key for key in values if key not in ReadOptions.model_fields]:
         raise TpprError(
             f"--read has no key '{unknown[0]}'. It takes {', '.join(ReadOptions.model_fields)}."
         )
     try:
-        return ReadOptions(**values)
+        return (MultiLabelOptions if multi_label else ReadOptions)(**values)
     except ValidationError as error:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")

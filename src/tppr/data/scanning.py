@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tppr.core.progress import Meter
 from tppr.data.catalogue import Entries, Pixels
-from tppr.data.decoding import Remarks
+from tppr.data.decoding import Framing, Remarks
 from tppr.data.images import Skipped, decode_each, digest_of
 
 Keeper = Callable[[int, Pixels], None]
@@ -33,16 +33,20 @@ class Scan:
 
 
 def scan(
-    entries: Entries, side: int, remarks: Remarks, meter: Meter, keep: Keeper | None = None
+    entries: Entries,
+    framing: Framing,
+    meter: Meter,
+    keep: Keeper | None = None,
+    remarks: Remarks | None = None,
 ) -> Scan:
     rows, digests, skipped = array("q"), array("q"), []
-    for row, (_, pixels) in enumerate(decode_each(entries, side, remarks)):
+    for row, (_, picture) in enumerate(decode_each(entries, framing, remarks)):
         meter.advance(1)
-        if isinstance(pixels, Skipped):
-            skipped.append(pixels)
+        if isinstance(picture, Skipped):
+            skipped.append(picture)
             continue
         rows.append(row)
-        digests.append(digest_of(pixels))
+        digests.append(digest_of(picture.pixels))
         if keep:
-            keep(digests[-1], pixels)
+            keep(digests[-1], picture.pixels)
     return Scan(entries[np.asarray(rows, np.int64)], np.asarray(digests, np.int64), skipped)

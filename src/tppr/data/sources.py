@@ -3,15 +3,20 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from tppr.core import hub
 from tppr.core.errors import TpprError, name_some
-from tppr.core.progress import Listener
+from tppr.core.progress import Listener, Meter
 from tppr.data.archives import is_archive, open_archive
 from tppr.data.catalogue import Catalogue, Entries, Entry, Store
+from tppr.data.decoding import Framing
 from tppr.data.formats import class_folders, digits, label_tables, parquet, published
-from tppr.data.read_options import Read, Source, read_options
+from tppr.data.images import warn_of_skipped
+from tppr.data.read_options import MultiLabelOptions, Read, ReadOptions, Source, read_options
+from tppr.data.scanning import scan
+from tppr.data.several_labels import with_copies_joined
 from tppr.data.tables.files import is_table
 from tppr.data.trees import DiskTree, Tree, read_file
 
@@ -53,6 +58,22 @@ def open_source(
         yield catalogue
 
 
+@contextmanager
+def open_to_score(
+    name: str, options: ReadOptions, framing: Framing, listener: Listener | None
+) -> Iterator[Catalogue]:
+    """Where an image may have several labels, its copies in class folders are found first."""
+    with open_source(name, True, options, listener=listener) as catalogue:
+        if options.multi_label and catalogue.layout.startswith(class_folders.LAYOUT):
+            splits = catalogue.train, catalogue.test
+            meter = Meter(sum(map(len, splits)), listener, activity=f"Reading {name}")
+            scans = [scan(split, framing._replace(tiles=0), meter) for split in splits]
+            warn_of_skipped([image for found in scans for image in found.skipped])
+            catalogue, (train, test) = with_copies_joined(catalogue, scans, options)
+            catalogue = replace(catalogue, train=train.readable, test=test.readable)
+        yield catalogue
+
+
 def is_emptied(name: str) -> bool:
     """A folder with no file, as a site's is once it has deleted what it taught."""
     path = Path(name)
@@ -74,7 +95,7 @@ def list_every_image(name: str, resources: ExitStack, *, files_only: bool = Fals
         return Store(lambda _: name, lambda _: read_file(path)).unlabelled(1)
     if files_only:
         raise TpprError(f"'{name}' {'holds no images' if path.exists() else 'does not exist'}.")
-    catalogue = resources.enter_context(open_source(name, True, quiet=True))
+    catalogue = resources.enter_context(open_source(name, True, MultiLabelOptions(), quiet=True))
     train, test = catalogue.train, catalogue.test
 
     def entry(key: int) -> Entry:

@@ -18,7 +18,7 @@ from torch import Tensor
 from tppr.core.errors import TpprError
 from tppr.core.progress import Listener, Meter
 from tppr.data.catalogue import Entries, Pixels
-from tppr.data.decoding import Remarks, enlarge
+from tppr.data.decoding import Framing, views_of
 from tppr.data.images import Images, ImageSet, Skipped, decode_each, digest_of, warn_of_skipped
 from tppr.data.scanning import Scan, scan
 
@@ -37,11 +37,10 @@ class ImagesChanged(TpprError):
 
 @dataclass(frozen=True)
 class ImageStream:
-    """`Images` at `side` pixels. Each must still be what it was at its first reading."""
+    """`Images` under a framing. Each must still be what it was at its first reading."""
 
     entries: Entries
-    side: int
-    window: str
+    framing: Framing
     rows: Tensor
     """Among the entries."""
     labels: Tensor
@@ -63,57 +62,49 @@ class ImageStream:
 
     @property
     def images(self) -> Tensor:
+        """With tiles, the views of a picture follow each other."""
         digests, rows = self.digests.tolist(), self.rows.tolist()
         pairs = zip(rows, digests, strict=True)
-        decoded = decode_each(
-            (self.entries[row] for row, digest in pairs if digest not in self.kept),
-            self.side,
-            Remarks(self.window),  # the first reading has told of them
-        )
-        store = np.empty((len(self), 3, self.side, self.side), np.uint8)
-        for place, digest in enumerate(digests):
+        unkept = (self.entries[row] for row, digest in pairs if digest not in self.kept)
+        decoded, side = decode_each(unkept, self.framing), self.framing.side
+        views = [np.empty((0, 3, side, side), np.uint8)]
+        for digest in digests:
             if (pixels := self.kept.get(digest)) is None:
                 entry, found = next(decoded)
-                if isinstance(found, Skipped) or digest_of(found) != digest:
+                if isinstance(found, Skipped) or digest_of(found.pixels) != digest:
                     raise ImagesChanged(entry.name)
-                pixels = found
-            store[place] = enlarge(pixels, self.side).transpose(2, 0, 1)
-        return torch.from_numpy(store)
+                pixels = found.pixels
+            views.append(views_of(pixels, side))
+        return torch.from_numpy(np.ascontiguousarray(np.concatenate(views)))
 
 
 class KeptPictures:
     """The first pictures of a lesson, by their digests, as many as there is room for."""
 
-    def __init__(self, side: int) -> None:
+    def __init__(self) -> None:
         self.pixels: dict[int, Pixels] = {}
-        self._most = _KEPT_BYTES // max(3 * side**2, 2**14)
+        self._room = _KEPT_BYTES
 
     def offer(self, digest: int, pixels: Pixels) -> None:
-        if len(self.pixels) < self._most:
+        if self._room > 0:
             self.pixels[digest] = pixels
+            self._room -= max(pixels.nbytes, 2**14)
 
 
-def stream_of(scan: Scan, side: int, window: str, kept: KeptPictures) -> ImageStream:
+def stream_of(scan: Scan, framing: Framing, kept: KeptPictures) -> ImageStream:
     """Of each picture's first occurrence."""
     rows = np.flatnonzero(~scan.is_copy())
     labels, digests = map(torch.from_numpy, (scan.readable.labels[rows], scan.digests[rows]))
-    return ImageStream(
-        scan.readable, side, window, torch.from_numpy(rows), labels, digests, kept.pixels
-    )
+    return ImageStream(scan.readable, framing, torch.from_numpy(rows), labels, digests, kept.pixels)
 
 
 def read_stream(
-    source: str,
-    entries: Entries,
-    side: int,
-    window: str,
-    kept: KeptPictures,
-    listener: Listener | None,
+    source: str, entries: Entries, framing: Framing, kept: KeptPictures, listener: Listener | None
 ) -> ImageStream:
     meter = Meter(len(entries), listener, activity=f"Reading {source}")
-    found = scan(entries, side, Remarks(window), meter, kept.offer)
+    found = scan(entries, framing, meter, kept.offer)
     warn_of_skipped(found.skipped)
-    return stream_of(found, side, window, kept)
+    return stream_of(found, framing, kept)
 
 
 def each_once(streams: Sequence[ImageStream], digests: Tensor) -> list[ImageStream]:
@@ -126,16 +117,28 @@ def each_once(streams: Sequence[ImageStream], digests: Tensor) -> list[ImageStre
 
 
 def pixels_of(data: Images) -> Iterator[Tensor]:
-    """In order, a few at a time. The next are decoded while the caller works on these."""
+    """In order, a few at a time, or one picture with its tiles. The next are decoded while the
+    caller works on these."""
+    at_once = 1 if isinstance(data, ImageStream) and data.framing.tiles else _IMAGES_AT_ONCE
     with ThreadPoolExecutor(1) as decoder:
         waiting = None
-        for start in range(0, len(data), _IMAGES_AT_ONCE):
-            part = data[start : start + _IMAGES_AT_ONCE]
+        for start in range(0, len(data), at_once):
+            part = data[start : start + at_once]
             ready, waiting = waiting, decoder.submit(attrgetter("images"), part)
             if ready:
                 yield ready.result()
         if waiting:
             yield waiting.result()
+
+
+def views_in(stream: ImageStream) -> int:
+    """About how many passes of an encoder it takes, going by its first picture."""
+    return len(stream) * (len(stream[:1].images) if stream.framing.tiles else 1)
+
+
+def pictures_in(views: Tensor, tiles: int) -> int:
+    """Of what `pixels_of` gives."""
+    return 1 if tiles else len(views)
 
 
 def mapped(stream: ImageStream, folder: Path) -> ImageSet:
@@ -144,7 +147,7 @@ def mapped(stream: ImageStream, folder: Path) -> ImageSet:
     The file has no name, so it goes with the last of its tensors or with the process, however that
     ends. It is written before it is mapped, so that a full disk is an error and not a signal.
     """
-    shape = len(stream), 3, stream.side, stream.side
+    shape = len(stream), 3, stream.framing.side, stream.framing.side
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             for pixels in pixels_of(stream):

@@ -17,9 +17,10 @@ from tppr.core.progress import Listener
 from tppr.core.seeding import torch_stream
 from tppr.data.catalogue import NO_LABEL, Catalogue, Entries
 from tppr.data.checking import Checked, Checker
+from tppr.data.decoding import Framing
 from tppr.data.images import Images, warn_of_skipped
 from tppr.data.names import ClassIndex
-from tppr.data.read_options import Read
+from tppr.data.read_options import Read, read_options
 from tppr.data.sites import SiteSource, dealt
 from tppr.data.sources import open_source
 from tppr.data.streams import ImageStream, KeptPictures, mapped, read_stream, stream_of
@@ -43,9 +44,9 @@ class Reading(Protocol):
     """The settings that a site reads its images under."""
 
     @property
-    def image_size(self) -> int: ...
+    def framing(self) -> Framing: ...
     @property
-    def window(self) -> str: ...
+    def multi_label(self) -> bool | None: ...
     @property
     def min_count(self) -> int: ...
     @property
@@ -91,24 +92,25 @@ def read_sites(
     with_unlabelled: bool = False,
 ) -> list[SiteImages]:
     """Look through every site once. Its images can be read until `resources` closes."""
+    read = read_options(read, bool(setup.multi_label))
     # All are listed first, so that a wrong last site fails before the first is decoded.
     catalogues = [
         resources.enter_context(open_source(source, True, read, listener=listener, quiet=True))
         for source, *_ in sources
     ]
-    side, window, sites = setup.image_size, setup.window, []
-    checker, kept = Checker(side, window, listener, known), KeptPictures(side)
+    framing, sites = setup.framing, []
+    checker, kept = Checker(framing, read, listener, known), KeptPictures()
     for site, catalogue in zip(sources, catalogues, strict=True):
         checked, source = checker.check(site.source, catalogue, kept.offer), site.source
         unlabelled = catalogue.unlabelled[: None if with_unlabelled else 0]
         _report(checked, catalogue, len(unlabelled))
-        stream = stream_of(checked.train, side, window, kept)
+        stream = stream_of(checked.train, framing, kept)
         labelled = stream.entries[stream.rows.numpy()]
         for name, (rows, others) in dealt(site, catalogue, labelled, unlabelled):
             some = _sample_of(unlabelled[others])
-            pool = read_stream(source, some, side, window, kept, listener if some else None)
+            pool = read_stream(source, some, framing, kept, listener if some else None)
             its_stream = stream[torch.from_numpy(rows)]
-            sites.append(SiteImages(source, name, its_stream, catalogue.class_names, pool))
+            sites.append(SiteImages(source, name, its_stream, checked.class_names, pool))
     return sites
 
 
@@ -156,7 +158,7 @@ def without_refiled(
 
 def _report(checked: Checked, catalogue: Catalogue, unlabelled: int) -> None:
     report, skipped = checked.report, checked.train.skipped
-    if not report.classes and not unlabelled:
+    if not report.training_images and not unlabelled:
         held = f"All are held out, in '{report.test_split}'."
         cause = (
             name_some(skipped, 3) if skipped else held if catalogue.test else "None has a label."

@@ -6,8 +6,8 @@ sends one request to every site and gets back the *sum* of their replies, never 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple
 
 from torch import Tensor
 
@@ -19,12 +19,25 @@ from tppr.nn.encoders.encoder import Encoder
 from tppr.nn.heads.classifier import Classifier
 
 
+class Purpose(NamedTuple):
+    """What a model is asked beyond one class for each squeezed picture."""
+
+    multi_label: bool = False
+    good: str | None = None
+    tiles: int = 0
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"--{name.replace('_', '-')}" for name, value in self._asdict().items() if value]
+
+
 @dataclass(frozen=True)
 class Common:
     """What every party has before any message is sent."""
 
     encoder: Encoder
     seed: int
+    purpose: Purpose = field(default_factory=Purpose)
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,22 @@ def noisy_model_of(name: str) -> type[StatisticsModel]:
     return able[name]
 
 
+def check_inspects(name: str, private: bool, wanted: str) -> None:
+    """Refuse what only some models have: `wanted` names it."""
+    able = [
+        other
+        for other, method in all_methods().items()
+        if isinstance(method, StatisticsMethod) and method.model.inspects
+    ]
+    if name not in able:
+        raise TpprError(f"The method '{name}' has no {wanted}. These have: {', '.join(able)}.")
+    if private:
+        raise TpprError(
+            f"A model with a privacy budget (--epsilon) has no {wanted}: that needs more sums than "
+            "the budget pays for."
+        )
+
+
 def check_fit(name: str, encoder: str, kind: EncoderKind) -> None:
     """Refuse a method whose need the encoder does not meet."""
     if (need := find_method(name).need) not in kind.meets:

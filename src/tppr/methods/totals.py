@@ -7,20 +7,29 @@ Under a privacy budget it reads one depth: noise grows with the width, and on va
 depths cost more than they gave.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 
+import torch
 from pydantic import Field
+from torch import Tensor
 
+from tppr.core.label_sets import membership
+from tppr.core.records import Tensors
 from tppr.core.settings import Section
 from tppr.methods.ingredients.summing import StatisticsMethod, StatisticsModel
 from tppr.nn.encoders.encoder import Encoder
-from tppr.nn.encoders.readout import Pooling, Readout, ReadoutText, Tap, parse_readout
-from tppr.nn.heads.classifier import Classifier
+from tppr.nn.encoders.readout import PATCHES, Pooling, Readout, ReadoutText, Tap, parse_readout
+from tppr.nn.encoders.sight import Sight
+from tppr.nn.heads.classifier import Classifier, Inspection
 from tppr.statistics.contrasts import Contrasts
+from tppr.statistics.label_heads import label_heads
 from tppr.statistics.noisy_discriminant import noisy_discriminant
+from tppr.statistics.normality import Normality
 from tppr.statistics.solving_time import seconds_to_solve
+from tppr.statistics.standardised import Standardised
 from tppr.statistics.sums import Statistics
 from tppr.statistics.tuned_discriminant import tuned_discriminant
 
@@ -52,6 +61,10 @@ class TotalsSettings(Section):
     totals: TotalsOptions = TotalsOptions()
 
 
+def _quarter(encoder: Encoder, quarters: int) -> int:
+    return round(quarters * encoder.depth / 4)
+
+
 def chosen_readout(options: TotalsOptions, encoder: Encoder) -> Readout:
     if options.readout:
         return parse_readout(options.readout)
@@ -65,7 +78,7 @@ def chosen_readout(options: TotalsOptions, encoder: Encoder) -> Readout:
     taps = dict.fromkeys(
         Tap(read_as(pooling, quarters), depth)
         for pooling, quarters in _USEFUL_TAPS
-        if (depth := round(quarters * encoder.depth / 4))
+        if (depth := _quarter(encoder, quarters))
     )
     widths = accumulate(encoder.taps[tap] for tap in taps)
     fitting = sum(width <= options.width for width in widths)
@@ -74,32 +87,78 @@ def chosen_readout(options: TotalsOptions, encoder: Encoder) -> Readout:
 
 class TotalsModel(StatisticsModel):
     settings: TotalsSettings
-    corrects_for_sites = True
+    corrects_for_sites = inspects = True
 
     @cached_property
     def readout(self) -> Readout:
-        return chosen_readout(self.settings.totals, self.encoder)
+        options = self.settings.totals
+        taps = chosen_readout(options, self.encoder)
+        # The tiles take the place of the less useful half.
+        return taps[: -(-len(taps) // 2)] if self.purpose.tiles and not options.readout else taps
+
+    @cached_property
+    def sight(self) -> Sight:
+        taps, depths = self.encoder.taps, [_quarter(self.encoder, n) or 1 for n in (1, 2, 3, 4)]
+        # A convolutional network's stages differ in shape, and cannot be blended.
+        alike = {d for d in depths if taps[Tap(PATCHES, d)] == taps[Tap(PATCHES, depths[2])]}
+        sight = Sight(self.encoder, self.readout, depths[2] if self.purpose.tiles else 0)
+        return sight.with_patches(alike if self.purpose.good else ())
+
+    @cached_property
+    def _candidates(self) -> list[slice]:
+        """The readout up to some tap; and the tiles, alone or with all of it."""
+        ends = [block.columns.stop for block in self.sight.blocks[: len(self.readout)]]
+        stride = -(-len(ends) // _MOST_CANDIDATES)
+        whole = [slice(end) for end in sorted({ends[0], *ends[::-stride]})]
+        return whole + [slice(ends[-1], None), slice(None)] * bool(self.purpose.tiles)
 
     def solve(
         self, statistics: Statistics, classes: int, contrasts: Contrasts | None = None
     ) -> Classifier:
-        """Each candidate is the readout up to some tap."""
-        ends = list(accumulate(self.encoder.taps[tap] for tap in self.readout))
-        stride = -(-len(ends) // _MOST_CANDIDATES)
-        candidates = [slice(end) for end in sorted({ends[0], *ends[::-stride]})]
-        head = tuned_discriminant(statistics, candidates, contrasts)
+        return self._for_one_label(Standardised(statistics, contrasts), classes)
+
+    def _for_one_label(self, data: Standardised, classes: int) -> Classifier:
+        head = tuned_discriminant(data, self._candidates)
         classifier = self.linear(head.weight[:classes], head.bias[:classes])
         if head.familiarity is None:
             return classifier
         familiarity = head.familiarity.to(self.encoder.device)
         return replace(classifier, familiarity=familiarity.to_tensors())
 
+    def _head(self, data: Standardised, names: Sequence[str]) -> Classifier:
+        if not self.purpose.multi_label:
+            return self._for_one_label(data, len(names))
+        return self.linear(*label_heads(data, self._has_label(names), self._candidates))
+
+    def _has_label(self, names: Sequence[str]) -> Tensor:
+        several = self.purpose.multi_label
+        return torch.from_numpy(membership(names)) if several else torch.eye(len(names)).bool()
+
+    def head(
+        self, statistics: Statistics, names: Sequence[str], contrasts: Contrasts | None = None
+    ) -> Classifier:
+        return self._head(Standardised(statistics, contrasts), names)
+
+    def classifier(
+        self, statistics: Statistics, names: Sequence[str], contrasts: Contrasts | None = None
+    ) -> Classifier:
+        data, sight, normality = Standardised(statistics, contrasts), self.sight, Tensors()
+        if good_images := float(statistics.counts[self.good_labels(names)].sum()):
+            patches, depth = Statistics.from_tensors(statistics.patches), sight.patch_depths[0]
+            in_a_view = self.encoder.taps[Tap(PATCHES, depth)] / sight.channels(depth)
+            views = patches.images / in_a_view / good_images
+            normality = Normality.of(patches, sight.patch_depths, views).to_tensors()
+        by_block = data.heads_by_block(self._has_label(names), [b.columns for b in sight.detailed])
+        inspection = Inspection(by_block, torch.tensor(sight.tile_depth), normality)
+        stored = inspection.to(self.encoder.device).to_tensors()
+        return replace(self._head(data, names), inspection=stored)
+
     def seconds_to_solve(self) -> float:
         return seconds_to_solve(self.width)
 
 
-class NoisyTotalsModel(TotalsModel):
-    corrects_for_sites = False
+class NoisyTotalsModel(StatisticsModel):
+    settings: TotalsSettings
 
     @cached_property
     def readout(self) -> Readout:
@@ -111,6 +170,9 @@ class NoisyTotalsModel(TotalsModel):
     ) -> Classifier:
         weight, bias = noisy_discriminant(statistics)
         return self.linear(weight[:classes], bias[:classes])
+
+    def seconds_to_solve(self) -> float:
+        return seconds_to_solve(self.width)
 
 
 METHOD = StatisticsMethod.of(

@@ -12,12 +12,13 @@ from tppr.config.resolving import Config, Setup
 from tppr.core.devices import pick_device
 from tppr.core.errors import Diverged
 from tppr.core.records import Record, Tensors
+from tppr.data.decoding import Framing
 from tppr.data.images import Images
 from tppr.data.streams import pixels_of
 from tppr.federated.roles import Common
 from tppr.federated.task import Shard, Task
 from tppr.federated.transport import InProcessTransport, Traffic
-from tppr.methods import check_fit, find_method, is_correctable, noisy_model_of
+from tppr.methods import check_fit, check_inspects, find_method, is_correctable, noisy_model_of
 from tppr.methods.ingredients.summing import StatisticsMethod, StatisticsModel
 from tppr.nn.encoders.encoder import Encoder
 from tppr.nn.encoders.kinds import kind_of
@@ -28,6 +29,11 @@ from tppr.storage.checkpoint import Checkpoint, Position
 from tppr.storage.feature_cache import FeatureCache
 from tppr.storage.memories import Memories, flat_memories, memories_in
 from tppr.storage.model_folder import ModelCard, Preprocessing, TaskCard
+
+
+def framing_of(card: ModelCard) -> Framing:
+    steps = card.preprocessing
+    return Framing(steps.image_size, steps.window, steps.tiles)
 
 
 def fitting_encoder(setup: Setup, device: torch.device, pinned: str | None = None) -> Encoder:
@@ -56,9 +62,11 @@ class Federation:
         setup = config.general
         self.config = config
         self.method = find_method(setup.method)
+        if flags := setup.purpose.flags:
+            check_inspects(setup.method, private, " or ".join(flags))
         noisy = noisy_model_of(setup.method) if private else None
         self.encoder = encoder or fitting_encoder(setup, pick_device(setup.device), pinned)
-        self.common = common = Common(self.encoder, setup.seed)
+        self.common = common = Common(self.encoder, setup.seed, setup.purpose)
         if serves:  # a site on its own host lacks what only the server needs, such as text encoders
             self.server = self.method.server(config.method, common)
         self.make_site = partial(self.method.site, config.method, common)
@@ -110,14 +118,15 @@ class Federation:
     def card(
         self, tasks: list[TaskCard], temperature: float | None = None, **more: Any
     ) -> ModelCard:
+        setup, steps = self.config.general, self.encoder.preprocessing.model_dump()
         return ModelCard(
             backbone=self.encoder.card,
-            preprocessing=Preprocessing(
-                **self.encoder.preprocessing.model_dump(), window=self.config.general.window
-            ),
-            method=self.config.general.method,
-            seed=self.config.general.seed,
-            min_count=self.config.general.min_count,
+            preprocessing=Preprocessing(**steps, window=setup.window, tiles=setup.tiles or 0),
+            method=setup.method,
+            seed=setup.seed,
+            min_count=setup.min_count,
+            multi_label=bool(setup.multi_label),
+            good=setup.good,
             settings=self.config.method.model_dump(),
             tasks=tasks,
             temperature=1.0 if self.method.calibrates_itself else temperature,

@@ -4,7 +4,7 @@ Shapes: B images, D width, N classes.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tppr.core.errors import TpprError
-from tppr.core.records import STORED_AS, Record
+from tppr.core.records import STORED_AS, Record, Tensors
 
 STEP = 2.0**-15
 """Of a feature. Stored statistics count in it, so it is part of the model format."""
@@ -88,10 +88,12 @@ class Statistics(Record):
     class's sum, or (N, 0) without one. Variances too add over sites, lessons and classes."""
     moment_noise: Tensor
     """(1,) The same on the second moment's diagonal, and half that off it; or (0,)."""
+    patches: Tensors = field(default_factory=dict)
+    """With a good class, the `Statistics` of its images' patches, as one class. None are zeros."""
 
     def __post_init__(self) -> None:
-        for name, tensor in vars(self).items():
-            object.__setattr__(self, name, tensor.cpu())
+        for name, part in vars(self).items():
+            object.__setattr__(self, name, part if name == "patches" else part.cpu())
 
     @classmethod
     def of(
@@ -105,7 +107,13 @@ class Statistics(Record):
     def empty(cls, width: int, classes: int = 0, noisy: bool = False) -> Self:
         triangle = width * (width + 1) // 2
         shapes = [classes], [classes, width], [triangle], [classes, 2 * noisy], [int(noisy)]
-        return cls(*(torch.zeros(shape, dtype=torch.int64) for shape in shapes))
+        counts, sums, moment, class_noise, moment_noise = (
+            torch.zeros(shape, dtype=torch.int64) for shape in shapes
+        )
+        return cls(counts, sums, moment, class_noise, moment_noise)
+
+    def with_patches(self, patches: "Statistics | None") -> Self:
+        return replace(self, patches=patches.to_tensors() if patches else {})
 
     def __add__(self, other: Self) -> Self:
         """`other` may know more classes."""
@@ -115,7 +123,10 @@ class Statistics(Record):
         return self._each_with(part, torch.sub)
 
     def _each_with(self, other: Self, operation: Callable[[Tensor, Tensor], Tensor]) -> Self:
-        return type(self)(*map(operation, vars(self).values(), vars(other).values()))
+        ours, theirs, zero = self.to_tensors(), other.to_tensors(), torch.tensor(0)
+        return self.from_tensors(
+            {key: operation(ours.get(key, zero), theirs.get(key, zero)) for key in ours | theirs}
+        )
 
     def rows(self, which: list[int] | slice) -> Self:
         return self._each_by_class(lambda part: part[which])
@@ -185,6 +196,13 @@ class Statistics(Record):
     def within_scatter(self) -> Tensor:
         """(D, D) about each image's class mean."""
         return unpack(self.second_moment).addmm_(self.class_sums.T, self.class_means, alpha=-1)
+
+
+def total_of(parts: Iterable[Statistics | None]) -> Statistics | None:
+    total = None
+    for part in filter(None, parts):
+        total = total + part if total else part
+    return total
 
 
 def counts_fault(counts: Tensor, images: int) -> str | None:

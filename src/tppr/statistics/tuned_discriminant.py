@@ -11,12 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tppr.statistics.contrasts import Contrasts
 from tppr.statistics.familiarity import NEVER, Familiarity
 from tppr.statistics.gcv import gcv_error
-from tppr.statistics.offsets import Offsets
 from tppr.statistics.sharpness import tuned_sharpness, unfitted_share
-from tppr.statistics.sums import Statistics
+from tppr.statistics.standardised import Standardised
 from tppr.statistics.tridiagonal import Tridiagonal
 from tppr.statistics.variety import Variety
 
@@ -28,8 +26,6 @@ _PENALTIES = [2 ** (step / 2) for step in range(8, -11, -1)]
 _OVER_NEGATIVE = 4
 # Errors this close are a tie, which goes to the simpler model, so rounding cannot decide it.
 _TIE = 1e-4
-# Of an entry of a unit-length feature. It lies above what rounding the features adds.
-_LEAST_VARIANCE = 1e-8
 # Among many classes, the angle to a whitened mean tells more than the distance, and among few it
 # tells less. At this number, the means are moved halfway to one length.
 _CLASSES_FOR_HALF_COSINE = 10
@@ -106,35 +102,20 @@ class _Fit:
         )
 
 
-def tuned_discriminant(
-    statistics: Statistics, candidates: Sequence[slice], contrasts: Contrasts | None = None
-) -> TunedHead:
+def tuned_discriminant(data: Standardised, candidates: Sequence[slice]) -> TunedHead:
     """Fit unit-length features, on the best of the `candidates` for their columns.
 
     List the simplest candidate first. The logits are calibrated for equally likely classes.
     """
-    counts, class_sums, images = statistics.counts, statistics.class_sums, int(statistics.images)
-    present = counts > 0
+    statistics, present, images = data.statistics, data.present, data.images
+    class_sums = statistics.class_sums
     weight, bias = torch.zeros_like(class_sums), torch.where(present, 0.0, NEVER).double()
     if present.sum() < 2:
         return TunedHead(weight.float(), bias.float(), candidates[0], 0.0)
 
-    counts, scatter_DD = counts[present], statistics.scatter()
-    variety = Variety(counts, statistics.class_means[present], scatter_DD.diagonal().clamp(min=0))
-    scale = _variances(scatter_DD, images).rsqrt()
-    scatter_DD.mul_(scale).mul_(scale[:, None])
-    sums_ND = (class_sums[present] - counts[:, None] * statistics.mean) * scale
-    offsets, rank = None, images - 1
-    if contrasts and contrasts.classes and images > len(counts):
-        within = scatter_DD.trace() - (sums_ND.square().sum(1) / counts).sum()
-        noise = float(within.clamp(min=0)) / (images - len(counts))
-        known = contrasts.rows(present.nonzero()[:, 0].tolist())
-        if offsets := Offsets.of(known, counts, sums_ND, scale, noise):
-            offsets.take_out(scatter_DD, counts, sums_ND)
-            rank += 2 * len(offsets.parts_KD)
-
-    scatters = [(kept, Tridiagonal(scatter_DD[kept, kept], rank)) for kept in candidates]
-    columns, scatter, sums_NR, penalty = _least_error(scatters, sums_ND, counts)
+    counts, sums_ND, scale, offsets = data.counts_N, data.sums_ND, data.scale_D, data.offsets
+    variety = Variety(counts, statistics.class_means[present], data.raw_scatter_D)
+    columns, scatter, sums_NR, penalty = least_error(data, sums_ND, counts, candidates)
     real = variety.share_not_luck(candidates[0], columns)
     fit = _Fit.of(scatter, sums_NR, counts, penalty, real)
 
@@ -167,16 +148,11 @@ def tuned_discriminant(
     return TunedHead(weight.float(), bias.float(), columns, penalty, familiarity)
 
 
-def _variances(scatter_DD: Tensor, images: float) -> Tensor:
-    """As if one more image had the mean variance: few images agree in some dimension by chance."""
-    variances = scatter_DD.diagonal().clamp(min=0) / images
-    return variances + variances.mean() / images + _LEAST_VARIANCE
-
-
-def _least_error(
-    scatters: Sequence[tuple[slice, Tridiagonal]], sums_ND: Tensor, counts: Tensor
+def least_error(
+    data: Standardised, sums_ND: Tensor, counts: Tensor, candidates: Sequence[slice]
 ) -> tuple[slice, Tridiagonal, Tensor, float]:
     """The best columns, their scatter, the sums in its basis, and the best penalty."""
+    scatters = [(kept, Tridiagonal(data.scatter_DD[kept, kept], data.rank)) for kept in candidates]
     lowest = min(float(scatter.values_R[0]) / scatter.width for _, scatter in scatters)
     trials = []
     for columns, scatter in scatters:
@@ -187,7 +163,9 @@ def _least_error(
         trials += [(columns, scatter, sums_NR, penalty) for penalty in penalties]
     if counts.max() == 1:  # an image left out takes its class with it
         return trials[0]
-    errors = [gcv_error(scatter, sums, counts, penalty) for _, scatter, sums, penalty in trials]
+    errors = [
+        gcv_error(matrix, sums, counts, data.images, ridge) for _, matrix, sums, ridge in trials
+    ]
     tied = min(errors) + _TIE * abs(min(errors))
     return next(trial for trial, error in zip(trials, errors, strict=True) if error <= tied)
 

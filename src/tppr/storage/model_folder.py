@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field
 
 from tppr.core.errors import TpprError
 from tppr.core.hub import COMMIT
+from tppr.core.label_sets import all_labels, labels_of
 from tppr.core.records import Record, Tensors
 from tppr.core.settings_files import Flat, flatten
 from tppr.storage.documents import Document, Hex256
@@ -50,6 +51,8 @@ class EncoderInput(BaseModel):
 class Preprocessing(EncoderInput):
     window: str = "legacy"
     """How deep pictures become 8 bits before that. Format 1 states none."""
+    tiles: int = Field(default=0, ge=0, le=16)
+    """Along the longer side, beside the whole picture."""
 
 
 class TaskCard(BaseModel):
@@ -82,6 +85,15 @@ class Budget(BaseModel):
         return f"ε = {self.epsilon:g}, δ = {self.delta:g}"
 
 
+class OperatingPoint(BaseModel):
+    threshold: float = Field(gt=0, lt=1000)
+    """The least defect score that is rejected."""
+    miss_at_most: float
+    """In percent."""
+    outdated: bool = False
+    """Whether the model has changed since, so that the promise may no longer hold."""
+
+
 class ModelCard(Document):
     NEWEST_FORMAT: ClassVar[int] = FORMAT
     format_version: int = FORMAT
@@ -95,6 +107,10 @@ class ModelCard(Document):
     """Of `learn`, for the method that has them."""
     privacy: Budget | None = None
     """Holds for all lessons together. The tasks' counts of images are then noisy ones."""
+    multi_label: bool = False
+    """The tasks' classes are then combinations of labels."""
+    good: str | None = None
+    operating_point: OperatingPoint | None = None
     tasks: list[TaskCard] = Field(min_length=1)
     corrections: list[CorrectionCard] = Field(default_factory=list)
     aliases: dict[str, str] = Field(default_factory=dict)
@@ -109,6 +125,14 @@ class ModelCard(Document):
     @property
     def class_names(self) -> list[str]:
         return [name for task in self.tasks for name in task.classes]
+
+    @property
+    def labels(self) -> list[str]:
+        """What users know as its classes, in the order of its outputs."""
+        return all_labels(self.class_names) if self.multi_label else self.class_names
+
+    def labels_of(self, name: str) -> list[str]:
+        return labels_of(name) if self.multi_label else [name]
 
     @property
     def jobs(self) -> list[str]:
@@ -165,8 +189,14 @@ def without_previous(card: ModelCard) -> ModelCard:
 
 def settings_of(card: ModelCard) -> Flat:
     precision = {"precision": "int8"} if card.backbone.int8 else {}
+    purpose = {
+        "multi_label": card.multi_label,
+        "good": card.good,
+        "tiles": card.preprocessing.tiles,
+    }
     return {
         **flatten(card.settings),
+        **{key: value for key, value in purpose.items() if value},
         **precision,
         "method": card.method,
         "backbone": card.backbone.name,
@@ -212,6 +242,6 @@ def read_part(folder: Path, card: ModelCard, part: Part) -> Tensors:
     if hashlib.sha256(content).hexdigest() != card.sha256[part]:
         raise TpprError(f"The model file '{path}' is damaged: its hash is not that in {CARD}.")
     tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load(content).items()}
-    if part == "classifier" and len(tensors["bias"]) != len(card.class_names):
+    if part == "classifier" and len(tensors["bias"]) != len(card.labels):
         raise TpprError(f"'{folder / CARD}' is damaged: its classes do not match '{path.name}'.")
     return with_whole_statistics(tensors) if card.format_version < 3 else tensors

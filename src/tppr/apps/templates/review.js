@@ -1,7 +1,7 @@
-const { classes, images, threshold } = JSON.parse(byId("data").textContent);
+const { classes, spellings, images, several, threshold, rejectsFrom } = JSON.parse(byId("data").textContent);
 const PAGE = 60, MOST_MATRIX_CLASSES = 100, UNLABELLED = -1;
 const corrections = new Map();
-const nameOf = (label) => classes[label]?.name ?? "No label";
+const nameOf = (label) => classes[label]?.labels.join("; ") || "No label";
 const labelled = images.filter((image) => image.label !== UNLABELLED);
 let waiting = [], unsaved = false;
 
@@ -14,26 +14,48 @@ function correct(image, label, figure) {
   unsaved = corrections.size > 0;
 }
 
+const pictureOf = (image) => `data:image/jpeg;base64,${byId("maps").checked ? image.heat : image.picture}`;
+
+// Each gives its element, and a function that shows a class in it.
+function oneLabel(image, file, choose) {
+  const choice = element("select", { ariaLabel: `Right label of ${file}` });
+  if (image.label === UNLABELLED) choice.add(new Option(nameOf(UNLABELLED), UNLABELLED));
+  classes.forEach((entry, label) => choice.add(new Option(entry.name, label)));
+  choice.onchange = () => choose(Number(choice.value));
+  return [choice, (label) => (choice.value = label)];
+}
+
+function severalLabels(image, file, choose) {
+  const boxes = Object.keys(spellings).map((value) => element("input", { type: "checkbox", value }));
+  const onchange = () => {
+    const labels = boxes.filter((box) => box.checked).map((box) => box.value);
+    const known = classes.findIndex((entry) => entry.labels.length === labels.length && labels.every((name) => entry.labels.includes(name)));
+    choose(known < 0 ? classes.push({ labels }) - 1 : known);
+  };
+  const choice = element("fieldset", { onchange, ariaLabel: `Right labels of ${file}` },
+    ...boxes.map((box) => element("label", {}, box, box.value)));
+  return [choice, (label) => boxes.forEach((box) => (box.checked = classes[label]?.labels.includes(box.value)))];
+}
+
 function card(image) {
   const file = image.name.split(/[\\/]/).slice(-2).join("/");
   const familiarity = image.familiarity === null ? "" : `, familiarity ${image.familiarity.toFixed(2)}`;
   const figure = element("figure", { className: corrections.has(image) ? "changed" : "" },
-    element("img", { src: `data:image/jpeg;base64,${image.picture}`, alt: file }),
+    element("img", { src: pictureOf(image), alt: file, image }),
     element("figcaption", { title: image.name },
       element("small", {}, file),
       element("b", {}, `Label: ${nameOf(image.label)}`),
       `Model: ${nameOf(image.predicted)}`,
-      element("small", {}, `score ${image.score.toFixed(2)}${familiarity}`)));
+      element("small", {}, `score ${image.score.toFixed(2)}${familiarity}`),
+      image.defect === null ? "" : `${image.defect >= rejectsFrom ? "Reject" : "Pass"}: defect score ${image.defect.toFixed(2)}`));
   if (image.cell === null) return figure;
 
-  const choice = element("select", { ariaLabel: `Right label of ${file}` });
-  if (image.label === UNLABELLED) choice.add(new Option(nameOf(UNLABELLED), UNLABELLED));
-  classes.forEach((entry, label) => choice.add(new Option(entry.name, label)));
-  choice.value = corrections.get(image) ?? image.label;
-  choice.onchange = () => correct(image, Number(choice.value), figure);
+  const choose = (label) => { showLabel(label); correct(image, label, figure); };
+  const [choice, showLabel] = (several ? severalLabels : oneLabel)(image, file, choose);
+  showLabel(corrections.get(image) ?? image.label);
   figure.append(choice);
   if (image.predicted !== image.label) {
-    const accept = () => correct(image, (choice.value = image.predicted), figure);
+    const accept = () => choose(image.predicted);
     figure.append(element("button", { onclick: accept }, "The model is right"));
   }
   return figure;
@@ -85,13 +107,14 @@ function matrix() {
 
 const ordered = (field, sign) =>
   images.filter((image) => image[field] !== null).sort((a, b) => sign * (a[field] - b[field]));
-const doubted = ordered("doubt", -1), strange = ordered("familiarity", 1);
+const doubted = ordered("doubt", -1), strange = ordered("familiarity", 1), defective = ordered("defect", -1);
 const unknown = strange.filter((image) => image.familiarity < threshold).length;
 const disputed = doubted.filter((image) => image.doubt > 0).length;
 const views = {
   wrong: [doubted, `The model disputes the first ${disputed} of these labels`],
   unsure: [ordered("score", 1), "The lowest scores first"],
   unfamiliar: [strange, `The first ${unknown} are unlike all that the model was taught`],
+  defects: [defective, `The model rejects the first ${defective.filter((image) => image.defect >= rejectsFrom).length}`],
   confusions: [labelled, "Choose a cell to see its images"],
 };
 
@@ -105,7 +128,8 @@ function open(view) {
 
 function save() {
   const quoted = (cell) => `"${cell.replaceAll('"', '""')}"`;
-  const rows = [...corrections].map(([image, label]) => `${quoted(image.cell)},${quoted(classes[label].cell)}\n`);
+  const cellOf = ([first, ...others]) => (first === undefined ? "(no label)" : [spellings[first], ...others].join(";"));
+  const rows = [...corrections].map(([image, label]) => `${quoted(image.cell)},${quoted(cellOf(classes[label].labels))}\n`);
   const href = URL.createObjectURL(new Blob(["\ufeffpath,label\n", ...rows], { type: "text/csv" }));
   element("a", { href, download: "corrections.csv" }).click();
   unsaved = false;
@@ -116,10 +140,12 @@ for (const [id, [list]] of Object.entries(views)) {
   byId(id).onclick = () => open(id);
 }
 byId("save").onclick = save;
-byId("more").onclick = () => showMore()[0].querySelector("select")?.focus();
+byId("maps").parentElement.hidden = images[0].heat === null;
+byId("maps").onchange = () => document.querySelectorAll("figure img").forEach((shown) => (shown.src = pictureOf(shown.image)));
+byId("more").onclick = () => showMore()[0].querySelector("select, input")?.focus();
 addEventListener("beforeunload", (event) => unsaved && event.preventDefault());
 if (images.every((image) => image.cell === null)) {
   byId("how").textContent = "To correct labels here, unpack the images into folders and review those.";
   byId("save").hidden = true;
 }
-open(doubted.length ? "wrong" : "unsure");
+open(doubted.length ? "wrong" : defective.length ? "defects" : "unsure");

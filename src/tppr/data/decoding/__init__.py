@@ -4,8 +4,9 @@ Start at `reading`. Nothing here imports torch, so a program that feeds an expor
 it, and tifffile, imagecodecs and pydicom are imported by the first file that needs them.
 """
 
+from tppr.data.decoding.framing import Framing, enlarge, views_of
 from tppr.data.decoding.picture import Picture, UnreadableImage
-from tppr.data.decoding.reading import Content, decode, enlarge, read_picture, require_picture
+from tppr.data.decoding.reading import Content, decode, read_picture, require_picture
 from tppr.data.decoding.remarks import Remarks
 from tppr.data.decoding.windows import AUTO, LEGACY, checked_window
 
@@ -13,6 +14,7 @@ __all__ = [
     "AUTO",
     "LEGACY",
     "Content",
+    "Framing",
     "Picture",
     "Remarks",
     "UnreadableImage",
@@ -21,4 +23,5 @@ __all__ = [
     "enlarge",
     "read_picture",
     "require_picture",
+    "views_of",
 ]

@@ -44,6 +44,10 @@ class Picture:
     """Whether its values had to be mapped to 8 bits."""
     guessed: Window | None = None
     """The range taken for them, if neither the file nor the user gave one."""
+    size: tuple[int, int] | None = None
+    """Width and height of the upright original, once `image` may differ from it."""
+    shown: Image.Image | None = None
+    """The copy that its `Framing` asked for."""
 
     @cached_property
     def pixels(self) -> Pixels:

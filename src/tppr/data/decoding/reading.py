@@ -1,4 +1,4 @@
-"""Read a file by Pillow or a reader that knows it better, and squeeze the picture to a square."""
+"""Read a file by Pillow or a reader that knows it better, and frame the picture."""
 
 import importlib
 import io
@@ -14,6 +14,7 @@ from PIL import Image, UnidentifiedImageError
 from tppr.core.errors import TpprError, first_line
 from tppr.data.catalogue import Pixels
 from tppr.data.decoding import deep, mending
+from tppr.data.decoding.framing import Framing
 from tppr.data.decoding.picture import (
     Picture,
     UnreadableImage,
@@ -37,42 +38,32 @@ _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # the last two are BigT
 _DICOM_STARTS = (b"\2\0\0\0UL", b"\x08\0\0\0", b"\x08\0\5\0", b"\x08\0\x08\0", b"\x08\0\x16\0")
 
 
-def read_picture(content: Content, side: int, window: str = AUTO) -> Picture:
-    """Return the whole picture, squeezed to `side` × `side`.
-
-    A smaller square picture keeps its size: it is cheaper to store, and the encoder enlarges it
-    with the same filter, only without rounding.
-    """
+def read_picture(content: Content, framing: Framing) -> Picture:
+    """Its image has the square views, one below the other."""
     try:
-        picture = _read(content, side, window)
+        picture = _read(content, framing.detail, framing.window)
     except UnreadableImage:
         raise
     except Image.DecompressionBombError as error:
         raise too_many_pixels() from error
     except Exception as error:  # each decoder fails in its own way
         raise UnreadableImage(f"damaged: {first_line(error)}") from error
-    if picture.image.width == picture.image.height <= side:
-        return picture
-    return replace(picture, image=picture.image.resize((side, side), Image.Resampling.BICUBIC))
+    return framing.frame(picture)
 
 
-def require_picture(name: str, read: Callable[[], Content], side: int, window: str) -> Picture:
+def require_picture(name: str, read: Callable[[], Content], framing: Framing) -> Picture:
     """For a caller that cannot skip an image."""
     try:
-        return read_picture(read(), side, window)
+        return read_picture(read(), framing)
     except (OSError, UnreadableImage) as error:
         raise TpprError(f"Cannot read '{name}': {getattr(error, 'strerror', error)}.") from error
 
 
 def decode(content: Content, side: int, window: str = AUTO) -> Pixels:
-    return read_picture(content, side, window).pixels
+    return read_picture(content, Framing(side, window)).pixels
 
 
-def enlarge(pixels: Pixels, side: int) -> Pixels:
-    return np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC))
-
-
-def _read(content: Content, side: int, window: str) -> Picture:
+def _read(content: Content, detail: int, window: str) -> Picture:
     if isinstance(content, Image.Image):
         return _render(content, window)
     if isinstance(content, np.ndarray):
@@ -86,7 +77,7 @@ def _read(content: Content, side: int, window: str) -> Picture:
 
         return dicom.read(content).render(window)
     try:
-        return _read_file(content, side, window)
+        return _read_file(content, detail, window)
     except (UnreadableImage, Image.DecompressionBombError):
         raise
     except Exception as error:
@@ -94,20 +85,24 @@ def _read(content: Content, side: int, window: str) -> Picture:
             return deep.read_tiff(content).render(window)
         if mended := mending.mended(content):
             with suppress(UnidentifiedImageError):
-                return _read_file(mended, side, window)
+                return _read_file(mended, detail, window)
         if isinstance(error, UnidentifiedImageError):
             raise UnreadableImage(_why_unknown(content)) from error
         raise
 
 
-def _read_file(content: bytes, side: int, window: str) -> Picture:
+def _read_file(content: bytes, detail: int, window: str) -> Picture:
     image = Image.open(io.BytesIO(content), formats=_readable_formats())
-    # JPEG can skip detail while decoding; at twice the final size that hardly shows.
-    image.draft(None, (2 * side, 2 * side))
+    stored = image.size
+    image.draft(None, (detail, detail))
+    is_reduced = image.size != stored
     # Pillow cuts deep colour to 8 bits and misreads some deep TIFF, but older models saw just that.
     if window != LEGACY and (samples := deep.read(content, image)):
         return samples.render(window)
     picture = _render(image, window)
+    if is_reduced:
+        is_turned = orientation_of(image) in (5, 6, 7, 8)
+        picture = replace(picture, size=(stored[1], stored[0]) if is_turned else stored)
     # Counted afterwards, since counting seeks, and a later frame may be damaged.
     with suppress(Exception):
         noun = "page" if image.format == "TIFF" else "frame"

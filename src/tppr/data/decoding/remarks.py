@@ -1,7 +1,7 @@
 """Tell the user of the choices made in reading many pictures, in a few lines."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -31,8 +31,10 @@ class Remarks:
         self.window, self._any_blank = window, any_blank
         self._partial, self._blank, self._deep_blank = list[str](), list[str](), list[str]()
         self._guessed = defaultdict[Window, list[str]](list)
+        self.sizes = Counter[tuple[int, int]]()
 
     def add(self, name: str, picture: Picture) -> None:
+        self.sizes[picture.size or picture.image.size] += 1
         if picture.part:
             self._partial.append(f"{name} ({picture.part})")
         if (picture.is_deep or self._any_blank) and is_almost_blank(picture.pixels):

@@ -12,6 +12,7 @@ from tppr.data.names import ClassIndex
 from tppr.data.read_options import Source
 from tppr.data.split_names import TRAINING, plain_split, same_split, says_images
 
+LAYOUT = "class folders"
 PORTION = re.compile(r"(.*[\W_])?(k?fold|part|batch|chunk|shard)[\W_]*\d+", re.IGNORECASE)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _IN_NO_CLASS = "in no class folder"
@@ -34,7 +35,7 @@ def read(source: Source) -> Catalogue:
             f"'{tree.path}' has no class folders. Put each class's images in a folder of its name, "
             "or list them with their labels in a table."
         )
-    layout = f"class folders in '{survey.home}'" if survey.home else "class folders"
+    layout = f"{LAYOUT} in '{survey.home}'" if survey.home else LAYOUT
     store, notes = tree.store(tree.images), survey.notes
     classes, wanted = ClassIndex(warn=notes.warn), options.test_split
     found = catalogue_of(store, survey.names, survey.splits, classes, layout, wanted, notes)

@@ -12,6 +12,7 @@ from tppr.core.errors import TpprError
 from tppr.data.catalogue import NO_LABEL, Catalogue, Notes, Store, catalogue_of
 from tppr.data.names import ClassIndex, name_key, tidy, whole_number
 from tppr.data.read_options import ReadOptions
+from tppr.data.several_labels import class_of, joined
 from tppr.data.split_names import TRAINING
 from tppr.data.tables.table import Table
 
@@ -48,20 +49,42 @@ def labels_in(cell: str) -> Label:
     return tuple(dict.fromkeys(names))
 
 
-def _split_joined(labels: Collection[Label], at_spaces: bool) -> dict[Label, Label]:
-    """Read `cat|dog` as two labels, where the other labels show that it is not one name."""
+def _split_joined(
+    labels: Collection[Label], is_plural: bool, are_lists: bool
+) -> dict[Label, Label]:
+    """Read `cat|dog` as two labels, where the other labels show that it is not one name.
+
+    `is_plural` is said of the column's name, and `are_lists` by the user.
+    """
     alone = {name_key(label[0]) for label in labels if len(label) == 1}
-    pieces = Counter(key for label in labels for key in set(_keys("|".join(label), "|;")))
+    pieces = Counter(key for label in labels for key in set(_keys("|".join(label), "|;,")))
+    words = Counter(word for key in alone for word in set(key.split()))
+    has_marks = any(len(label) > 1 or re.search("[|;,]", "".join(label)) for label in labels)
+    are_tags = not has_marks and _are_tags(alone, is_plural or are_lists)
 
     def split(name: str) -> Label:
-        if len(keys := _keys(name, "|;")) > 1 and any(pieces[key] > 1 for key in keys):
+        marked, listed, spaced = (_keys(name, separators) for separators in ("|;", ",", " "))
+        if re.search("[|;]", name) and (are_lists or any(pieces[key] > 1 for key in marked)):
             return _parts(name, "|;")
-        for separators in (",", " ")[: 1 + at_spaces]:
-            if len(keys := _keys(name, separators)) > 1 and alone.issuperset(keys):
-                return _parts(name, separators)
-        return (name,)
+        recur = are_lists and any(pieces[key] > 1 for key in listed)
+        if len(listed) > 1 and (recur or alone.issuperset(listed)):
+            return _parts(name, ",")
+        recur = are_tags and any(words[word] > 1 for word in spaced)
+        return _parts(name, " ") if recur or (is_plural and alone.issuperset(spaced)) else (name,)
 
     return {label: split(label[0]) if len(label) == 1 else label for label in labels}
+
+
+def _are_tags(cells: set[str], is_likely: bool) -> bool:
+    """Whether spaces part labels: the words of most phrases also stand alone, or a few words
+    make many cells of several lengths."""
+    split = [cell.split() for cell in cells]
+    phrases = [words for words in split if len(words) > 1]
+    joined = sum(map(cells.issuperset, phrases))
+    if 2 * joined > len(phrases) and (is_likely or joined > 1):
+        return True
+    is_varied = len(set(map(len, split))) > 1
+    return is_likely and is_varied and len(cells) > len(set().union(*split))
 
 
 def _parts(name: str, separators: str) -> Label:
@@ -96,12 +119,14 @@ class LabelledRows:
         """None for a row that is left out."""
         self._sites: list[str] = []
         self._unlabelled: list[int] = []
+        self._set_aside: set[int] = set()
         self._before_merging: list[Label] = []
         """These too set the order of the classes, on which a run's tasks depend."""
 
     def add(self, label: Label, split: str | None, site: str, is_set_aside: bool) -> None:
         if is_set_aside and not label:
             split = TRAINING
+            self._set_aside.add(len(self.labels))
         self._sites.append(site)
         self.labels.append(label)
         self.splits.append(split)
@@ -127,9 +152,8 @@ class LabelledRows:
         self._reword(lambda label: tuple(name for name in label if name != mark))
 
     def split_lists(self, column: str) -> None:
-        """Only a column named in the plural lists its labels with spaces between."""
-        at_spaces = name_key(column) in ("labels", "tags")
-        self._reword(_split_joined(set(self.labels), at_spaces).__getitem__)
+        is_plural, are_lists = name_key(column) in ("labels", "tags"), self._options.multi_label
+        self._reword(_split_joined(set(self.labels), is_plural, are_lists).__getitem__)
 
     def merge_repeats(self, files: list[str]) -> None:
         """A file in several rows has all their labels, and only one split."""
@@ -158,9 +182,11 @@ class LabelledRows:
         """The `declared` classes come first. The others follow in `order`, or as they arrived."""
         if ("+",) not in self.labels:  # beside `+`, it is a test's result
             self.forget("-")
-        names = [self._class_name(row) for row in range(len(self.labels))]
+        # A split in which no row has a label hides them.
+        told = {split for split, label in zip(self.splits, self.labels, strict=True) if label}
+        names = [self._class_name(row, split in told) for row, split in enumerate(self.splits)]
         used, labels = set(filter(None, names)), dict.fromkeys(self._before_merging + self.labels)
-        arrived = [name for name in map(_joined, labels) if name in used]
+        arrived = [name for label in labels if (name := joined(label, self._options)) in used]
         classes = ClassIndex(declared, self._notes.warn)
         for name in sorted(arrived, key=order) if order else arrived:
             classes.add(name)
@@ -171,18 +197,15 @@ class LabelledRows:
             found, class_names=classes.names, sites=sites, unlabelled_keys=self._unlabelled
         )
 
-    def _class_name(self, row: int) -> str | None:
-        label, several = self.labels[row], self._options.several_labels
+    def _class_name(self, row: int, may_have_none: bool) -> str | None:
+        label, options = self.labels[row], self._options
         if self.splits[row] is None:
             return None
-        if len(label) == 1 or (label and several == "join"):
-            return _joined(label)
-        if label and several is None:
-            raise TpprError(
-                f"'{self._name(row)}' has several labels ({', '.join(label)}), and a model gives "
-                "each image one class. Pass --read several_labels=skip to leave such images out, "
-                "or --read several_labels=join to make each combination a class."
-            )
+        has_none = options.multi_label and may_have_none and row not in self._set_aside
+        if len(label) == 1:
+            return label[0]
+        if (label or has_none) and (name := class_of(self._name(row), label, options)):
+            return name
         if not label and self.splits[row] == TRAINING:
             self._unlabelled.append(row)
         self._drop(row, "several labels" if label else NO_LABEL)
@@ -194,7 +217,3 @@ class LabelledRows:
     def _drop(self, row: int, reason: str) -> None:
         self._notes.leave_out(reason, [self._name(row)])
         self.splits[row] = None
-
-
-def _joined(label: Label) -> str:
-    return label[0] if len(label) == 1 else " + ".join(sorted(label, key=name_key))

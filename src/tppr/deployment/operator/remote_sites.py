@@ -43,7 +43,7 @@ class RemoteSites:
         losing = {label for summary in givers.values() for label in summary.corrects}
         self.labels = [*self.task.current, *sorted(losing.difference(self.task.current))]
         self.correcting: Sequence[str] = [site for site in givers if givers[site].corrects]
-        self.unlabelled = 0
+        self.passes = 0
         self.keeps_unlabelled = any(summary.unlabelled for summary in givers.values())
         names = self.task.class_names
         self.classes_by_site = {
@@ -173,7 +173,7 @@ class RemoteSites:
             return counts_fault(new.counts.abs(), MOST_IMAGES)
 
         coordinator, givers = self.coordinator, self._givers
-        statistics = Statistics.empty(known.width, len(self.labels), known.is_noisy)
+        statistics = model.empty(len(self.labels), known.is_noisy)
         blank = Contribution(statistics, Contrasts.empty(rows, known.width))
         adding = Adding(
             coordinator, "Summing", givers, order, blank, check, coordinator.spare, True

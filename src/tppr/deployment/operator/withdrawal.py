@@ -11,7 +11,6 @@ from tppr.federated.cells import Cells, no_numbers
 from tppr.model.lessons.lesson import Lesson
 from tppr.model.lessons.statistics_lesson import StatisticsLesson
 from tppr.statistics.contrasts import Contrasts, Contribution
-from tppr.statistics.sums import Statistics
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ def withdraw(site: str, lesson: Lesson, coordinator: Coordinator) -> None:
     standing, rows = Standing.of(ledger.card, number), ledger.contrasts.classes
     order = pack(Withdraw(standing=standing, row_count=held.classes, with_contrasts=bool(rows)))
     blank = Contribution(
-        Statistics.empty(held.width, held.classes, held.is_noisy), Contrasts.empty(rows, held.width)
+        lesson.model.empty(held.classes, held.is_noisy), Contrasts.empty(rows, held.width)
     )
     # No mask could hide what the model's change shows.
     adding = Adding(coordinator, "Withdrawing", [site], lambda *_: order, blank, check, 0)

@@ -231,7 +231,7 @@ class Deliver(Header):
 
 
 class Score(Summed):
-    """Try the model on your held-out images. The reply is a `ScoreCounts`."""
+    """Try the model on your held-out images. The reply is a `Tally`."""
 
     kind: Literal["score"] = "score"
     standing: Standing = Standing()
@@ -305,19 +305,6 @@ class ClassCounts(Record):
 
     def fault(self, images: int) -> str | None:
         return counts_fault(self.counts, images) or counts_fault(self.held, int(self.counts.sum()))
-
-
-@dataclass(frozen=True)
-class ScoreCounts(Record):
-    confusions: Tensor
-    """Held-out images by label, and by the model's answer."""
-
-    @classmethod
-    def zeros(cls, classes: int) -> Self:
-        return cls(torch.zeros(classes, classes).long())
-
-    def fault(self, images: int) -> str | None:
-        return counts_fault(self.confusions, images)
 
 
 def pack(header: Header, tensors: Tensors | None = None) -> bytes:

@@ -1,10 +1,11 @@
 """`site forget` and `site relabel`: queue corrections for the federation's next lesson."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 import torch
+from torch import Tensor
 
 from tppr.config.lessons import lesson_config
 from tppr.core.errors import TpprError, name_some
@@ -13,7 +14,7 @@ from tppr.data.names import ClassIndex
 from tppr.data.read_options import Read
 from tppr.data.sites import SiteSource
 from tppr.data.sources import list_every_image
-from tppr.data.streams import ImageStream, KeptPictures, pixels_of, read_stream
+from tppr.data.streams import ImageStream, KeptPictures, pixels_of, read_stream, views_in
 from tppr.deployment.protocol.messages import Standing
 from tppr.deployment.site.corrections import Features, Queue
 from tppr.deployment.site.folder import SiteFolder
@@ -22,7 +23,7 @@ from tppr.deployment.site.rules import SiteRules
 from tppr.deployment.site.store import ELSEWHERE, FORGOTTEN, SiteStore
 from tppr.federated.cells import UNKNOWN
 from tppr.federated.new_images import read_sites
-from tppr.methods.ingredients.summing import hashes_of
+from tppr.methods.ingredients.summing import StatisticsModel, hashes_of
 from tppr.model.assembly import Federation
 from tppr.model.lessons.cell_sums import recorded_digests
 from tppr.model.lessons.ledger import check_is_correctable
@@ -55,7 +56,7 @@ class Corrector:
         setup, store = self._config.general, self._store
         with exclusive(store.folder, known_as=self._folder.path), ExitStack() as resources:
             listed = [(name, list_every_image(name, resources)) for name in sources]
-            reading = setup.image_size, setup.window, KeptPictures(setup.image_size), self._listener
+            reading = setup.framing, KeptPictures(), self._listener
             streams = [read_stream(name, entries, *reading) for name, entries in listed]
             digests, barred = torch.cat([s.digests for s in streams]), store.enrolled([FORGOTTEN])
             self._check_can_come_out(digests)
@@ -91,7 +92,7 @@ class Corrector:
                 raise TpprError(f"The rule 'classes' withholds: {name_some(sorted(withheld))}")
             return self._add([stream], names)
 
-    def _check_can_come_out(self, digests: torch.Tensor) -> None:
+    def _check_can_come_out(self, digests: Tensor) -> None:
         known = torch.cat([self._held.digests, self._store.enrolled([FORGOTTEN])])
         is_taught = torch.isin(digests, self._store.enrolled([*self._card.jobs, ELSEWHERE]))
         if lasting := int((is_taught & ~torch.isin(digests, known)).sum()):
@@ -108,13 +109,25 @@ class Corrector:
         model = Federation(self._config, serves=False, pinned=pinned).statistics_model
         assert model is not None
         model.encoder.check_is_that_of(self._card)
-        meter = Meter(len(classes), self._listener, activity="Passing the images")
-        with model.encoder.register_forward_hook(meter.count_passes):
-            parts = [model.features(pixels) for stream in streams for pixels in pixels_of(stream)]
-        features, digests = torch.cat(parts), torch.cat(list(map(recorded_digests, streams)))
-        is_held = self._held.labels_of(digests) != UNKNOWN
-        taught = self._held.of(digests[is_held])
-        check_features(hashes_of(features[is_held]), taught, self._inexact)
-        images = Features(digests, on_grid(features).float())
-        self._queue.add(self._card.jobs[0], images, list(classes))
+        meter = Meter(sum(map(views_in, streams)), self._listener, activity="Passing the images")
+        digests = torch.cat(list(map(recorded_digests, streams)))
+        with self._queue.new_entry() as entry:
+            with model.encoder.register_forward_hook(meter.count_passes):
+                features = torch.cat([f for s in streams for f in self._read(model, s, entry)])
+            is_held = self._held.labels_of(digests) != UNKNOWN
+            taught = self._held.of(digests[is_held])
+            check_features(hashes_of(features[is_held]), taught, self._inexact)
+            images = Features(digests, on_grid(features).float())
+            self._queue.add(entry, self._card.jobs[0], images, list(classes))
         return len(classes)
+
+    def _read(self, model: StatisticsModel, stream: ImageStream, entry: str) -> Iterator[Tensor]:
+        """The features. Any image may enter or leave a good class, so its patches are kept too."""
+        if not model.purpose.good:
+            yield from (model.read(views)[0] for views in pixels_of(stream))
+            return
+        for row, digest in enumerate(recorded_digests(stream).tolist()):
+            features, patches = model.read(stream[row : row + 1].images, torch.tensor([True]))
+            assert patches is not None
+            self._queue.keep_patches(entry, digest, patches)
+            yield features

@@ -4,8 +4,12 @@ The images may be gone by then, so their features wait in their place. They are 
 model is seen to hold the correction.
 """
 
+import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -15,6 +19,7 @@ from tppr.core.records import Record
 from tppr.deployment.protocol.membership import read_document
 from tppr.deployment.protocol.messages import Standing
 from tppr.deployment.site.store import SiteStore, read_tensors, write_tensors
+from tppr.statistics.sums import Statistics, total_of
 from tppr.storage.documents import Document, Hex256
 from tppr.storage.files import write_atomically
 
@@ -56,11 +61,34 @@ class Queue:
     def __init__(self, store: SiteStore) -> None:
         self._store, self._folder = store, store.folder / "corrections"
 
-    def add(self, first_job: str, images: Features, classes: list[str | None]) -> None:
-        entry = self._folder / str(time.time_ns())
-        write_tensors(entry.with_suffix(".safetensors"), images.to_tensors())
+    @contextmanager
+    def new_entry(self) -> Iterator[str]:
+        """It counts from `add` on."""
+        entry = str(time.time_ns())
+        try:
+            yield entry
+        finally:
+            if not (self._folder / f"{entry}.json").exists():
+                shutil.rmtree(self._folder / entry, ignore_errors=True)
+
+    def add(self, entry: str, first_job: str, images: Features, classes: list[str | None]) -> None:
+        write_tensors(self._folder / f"{entry}.safetensors", images.to_tensors())
         note = Note(first_job=first_job, classes=classes)
-        write_atomically(entry.with_suffix(".json"), note.to_json())
+        write_atomically(self._folder / f"{entry}.json", note.to_json())
+
+    def keep_patches(self, entry: str, digest: int, patches: Statistics) -> None:
+        """A file an image, as they are too large to hold for many."""
+        write_tensors(self._folder / entry / f"{digest}.safetensors", patches.to_tensors())
+
+    def patches(self, entries: list[str], digests: Tensor) -> Statistics | None:
+        """Their total, each from the last of the entries that has it."""
+        files = {
+            int(file.stem): file
+            for entry in entries
+            for file in (self._folder / entry).glob("*.safetensors")
+        }
+        stored = (read_tensors(files[digest]) for digest in digests.tolist())
+        return total_of(map(Statistics.from_tensors, stored))
 
     def waiting(self, standing: Standing) -> Corrections:
         notes = {
@@ -88,10 +116,11 @@ class Queue:
             self._store.drop_passes()
             for entry in read_document(Carried, file).entries:
                 if (stored := self._folder / f"{entry}.safetensors").exists():
-                    images = self._features(entry)
-                    self._store.take_out(images.digests, images.features, standing, but=job)
+                    images, patches = self._features(entry), partial(self.patches, [entry])
+                    self._store.take_out(images.digests, images.features, patches, standing, job)
                     stored.with_suffix(".json").unlink(missing_ok=True)
                     stored.unlink()
+                shutil.rmtree(self._folder / entry, ignore_errors=True)
             file.unlink()
 
     def _features(self, entry: str) -> Features:

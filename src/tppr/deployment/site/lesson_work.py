@@ -15,7 +15,7 @@ from torch import Tensor
 from tppr.core.progress import Listener, Meter
 from tppr.core.records import Record, Tensors, under
 from tppr.data.names import ClassIndex
-from tppr.data.streams import ImageStream
+from tppr.data.streams import ImageStream, views_in
 from tppr.deployment.protocol.messages import (
     ClassCounts,
     Count,
@@ -92,7 +92,7 @@ class LessonWork:
             self._store.keep_order(order.split, payload)
         if self._answered is None or self._answered[0] != question:
             stream = images.private.stream if images.private else images.stream
-            passes = len(stream or ()) + len(images.unlabelled or ())
+            passes = sum(map(views_in, filter(None, [stream, images.unlabelled])))
             meter = Meter(passes if isinstance(order, Sum) else math.inf, self._listener)
             with images.federation.encoder.register_forward_hook(meter.count_passes):
                 self._answered = question, *self._answer(order, tensors, images)
@@ -174,12 +174,22 @@ class LessonWork:
             return torch.tensor([row_of[label] for label in labels], dtype=torch.int64)
 
         given, added, queued = model.empty(count), History(), images.corrections
+        queue, good = Queue(self._store), model.good_labels(index.names)
+        good_rows = torch.isin(torch.tensor(labels), good).nonzero()[:, 0]
+
+        def of_queued(which: Tensor, its_rows: Tensor) -> Statistics:
+            patches = queue.patches(
+                queued.entries, queued.digests[which][torch.isin(its_rows, good_rows)]
+            )
+            return Statistics.of(queued.features[which], its_rows, count, 1).with_patches(patches)
+
         streams = [images.stream] if images.stream else []
         streams += [as_unlabelled(images.unlabelled)] if images.unlabelled else []
         if streams:
             here = [torch.zeros_like(stream.labels) for stream in streams]
-            summed = sum_by_cell(model, streams, here, self._checkpoint(images, *streams))
             label_of = dict(enumerate(index.labels(images.summary.classes)))
+            names = [index.names[label] for label in label_of.values()]
+            summed = sum_by_cell(model, streams, here, names, self._checkpoint(images, *streams))
             label_of[UNLABELLED] = UNLABELLED
 
             def places(own_labels: Tensor) -> Tensor:
@@ -194,18 +204,17 @@ class LessonWork:
         if names := list(filter(None, queued.classes)):
             stays = torch.tensor(list(map(bool, queued.classes)))
             features, moved = queued.features[stays], rows(index.labels(names))
-            given += Statistics.of(features, moved, count)
+            given += of_queued(stays, moved)
             added += History(
                 queued.digests[stays], labels=moved, feature_hashes=hashes_of(features)
             )
         shares = bool(order.contrast_rows) and images.rules.written.site_offsets
         kept = given if images.summary.unlabelled else given.rows(slice(-1))
-        self._store.keep_given(order.job, kept, added, shares)
-        Queue(self._store).note_carried(queued, order.job)
+        self._store.keep_given(order.job, kept, added, shares, good_rows)
+        queue.note_carried(queued, order.job)
         logger.info("Summed the statistics of %d images.", len(added.digests))
         if (leaves := images.old_labels != UNKNOWN).any():
-            old = rows(images.old_labels[leaves].tolist())
-            given -= Statistics.of(queued.features[leaves], old, count, unlabelled=1)
+            given -= of_queued(leaves, rows(images.old_labels[leaves].tolist()))
 
         before = images.cells if images.was_contrasted else Cells()
         after = images.cells.plus(0, torch.tensor(labels), given) if shares else Cells()

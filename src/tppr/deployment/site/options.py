@@ -7,6 +7,7 @@ from typing import Any
 
 from tppr.config.resolving import Setup, validate
 from tppr.core.devices import pick_device
+from tppr.data.read_options import read_options
 from tppr.data.sources import is_emptied, open_source
 from tppr.deployment.protocol.membership import read_document
 from tppr.deployment.site.folder import SiteFolder
@@ -30,10 +31,10 @@ class SiteOptions:
         return [] if is_emptied(self.source) else [self.source]
 
     def check(self) -> None:
-        """Now, and not when the operator starts a task."""
+        """Now, and not when a lesson starts, though only that may forbid several labels."""
         pick_device(validate(Setup, {"device": self.device, "min_count": self.min_count}).device)
         for source in filter(None, [*self.sources(), self.held_out]):
-            with open_source(source, maybe_one_class=True, read=self.read):
+            with open_source(source, maybe_one_class=True, read=read_options(self.read, True)):
                 pass
 
     def keep_in(self, folder: SiteFolder) -> None:

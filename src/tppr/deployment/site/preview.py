@@ -26,7 +26,6 @@ from tppr.nn.encoders.files import name_for
 from tppr.privacy.noise import deviations
 from tppr.privacy.terms import Terms, no_class_names
 from tppr.statistics.contrasts import Contrasts, Contribution
-from tppr.statistics.sums import Statistics
 from tppr.storage.model_folder import ModelCard
 
 
@@ -100,7 +99,7 @@ def _what_leaves(
     # Another site's classes add rows, and a later lesson of some methods a few more numbers.
     task, server = Task(0, tuple(index.names), 0, tuple(labels)), federation.server
     if model := federation.statistics_model:
-        statistics = Statistics.empty(model.width, len(labels), noisy=bool(terms))
+        statistics = model.empty(len(labels), noisy=bool(terms))
         contrasts = Contrasts.empty(task.classes * model.corrects_for_sites, model.width)
         yield _step("sum", 1, Contribution(statistics, contrasts))
         if contrasts.classes and images.rules.written.site_offsets:

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 from tppr.config.resolving import Config, Setup, validate
 from tppr.core import hub
 from tppr.core.errors import TpprError
+from tppr.core.label_sets import labels_of
 from tppr.core.settings import Section
 from tppr.core.settings_files import read_file
 from tppr.data.names import ClassIndex
@@ -107,8 +108,9 @@ class SiteRules:
         return self.written.site_offsets and self.written.classes is None
 
     def shared(self, class_names: list[str]) -> list[bool]:
+        """A combination is, if all its labels are."""
         listed = None if self.written.classes is None else ClassIndex(self.written.classes)
-        return [listed is None or listed.find(name) is not None for name in class_names]
+        return [listed is None or -1 not in listed.labels(labels_of(name)) for name in class_names]
 
     def check_model(self, config: Config[Setup]) -> None:
         """Before anything is downloaded."""

@@ -1,14 +1,14 @@
 """A site tries the shared model on its held-out images, and beside it a model of its own alone."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass
-
-import torch
+from itertools import compress
 
 from tppr.core.progress import Listener
 from tppr.data.sites import SiteSource
 from tppr.deployment.protocol.membership import read_document
-from tppr.deployment.protocol.messages import Score, ScoreCounts, version_of
+from tppr.deployment.protocol.messages import Score, version_of
 from tppr.deployment.site.folder import SiteFolder
 from tppr.deployment.site.options import SiteOptions
 from tppr.deployment.site.problems import Problem, reported_as
@@ -16,7 +16,9 @@ from tppr.deployment.site.rules import SiteRules
 from tppr.deployment.site.store import SiteStore
 from tppr.federated.cells import UNLABELLED
 from tppr.model.inference.evaluation import evaluation_of
+from tppr.model.inference.judging import Judged
 from tppr.model.inference.predictor import Predictor
+from tppr.model.inference.tallies import Tally
 from tppr.storage.documents import Document
 from tppr.storage.files import write_atomically
 from tppr.storage.model_folder import read_card
@@ -48,13 +50,12 @@ def last_held_out(folder: SiteFolder) -> HeldOut | None:
 
 def score(
     folder: SiteFolder, options: SiteOptions, rules: SiteRules, order: Score, listener: Listener
-) -> ScoreCounts:
+) -> Tally:
     card, name = read_card(folder.model), folder.request.name
     rules.check_budget(None)
     if card.privacy:
         raise Problem("unpaid")
-    labels = {name: label for label, name in enumerate(card.class_names)}
-    counts = ScoreCounts.zeros(len(labels)).confusions
+    judged = list[Judged]()
     if options.held_out is None:
         logger.warning("Nothing to evaluate on: this site was started without --held-out.")
     else:
@@ -63,11 +64,11 @@ def score(
             dropped = -min([0, *(label for label in given if label > UNLABELLED)])
             with reported_as("record"):
                 store = SiteStore(folder.path / "lessons")
-                taught.append((name, store.given(order.standing, len(labels) + dropped)))
+                taught.append((name, store.given(order.standing, len(card.class_names) + dropped)))
         with reported_as("images"):
             predictor = Predictor(folder.model, None, options.device)
             source = SiteSource(options.held_out, name)
-            found = evaluation_of(predictor, source, taught, options.read, listener)
+            found, judged = evaluation_of(predictor, source, taught, options.read, listener)
         alone = found.per_site[name].accuracy_alone
         kept = HeldOut(
             model=version_of(card),
@@ -77,14 +78,13 @@ def score(
         )
         write_atomically(folder.path / _FILE, _Kept(held_out=kept).to_json())
         logger.info("Accuracy here: %s.", in_words(kept))
-        for label, answers in found.confusion_matrix.items():
-            for answer, images in answers.items():
-                counts[labels[label], labels[answer]] = images
-    shared = torch.tensor(rules.shared(card.class_names))
-    shared &= counts.sum(1) >= rules.written.fewest_images
-    if order.masking and not shared.any():
+    counts = Counter(image.truth.name for image in judged)
+    names = [name for name, count in counts.items() if count >= rules.written.fewest_images]
+    shared = set(compress(names, rules.shared(names)))
+    tally = Tally.of(card, (image for image in judged if image.truth.name in shared))
+    if order.masking and not (tally.images or tally.by_defect_score.any()):
         raise Problem("empty")
-    return ScoreCounts(counts * shared[:, None])
+    return tally
 
 
 def in_words(found: HeldOut) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tppr.core.progress import Listener, Meter
-from tppr.data.decoding import Remarks
+from tppr.data.read_options import read_options
 from tppr.data.scanning import scan
 from tppr.data.sources import open_source
 from tppr.deployment.protocol.messages import Standing, version_of
@@ -16,6 +16,7 @@ from tppr.deployment.site.folder import SiteFolder
 from tppr.deployment.site.options import last_options
 from tppr.deployment.site.scoring import HeldOut, last_held_out
 from tppr.deployment.site.store import SiteStore
+from tppr.model.assembly import framing_of
 from tppr.privacy.spending import Spending
 from tppr.storage.model_folder import ModelCard, find_card
 
@@ -57,12 +58,12 @@ def status(folder: SiteFolder, connection: str, listener: Listener | None) -> Si
     waiting, done = 0, list[str]()
     with ExitStack() as resources:
         for source in joined.sources() if joined else []:
-            read = joined.read if joined else None
+            read = read_options(joined.read if joined else None, card is None or card.multi_label)
             entries = resources.enter_context(open_source(source, True, read, quiet=True)).train
             waiting = len(entries)
             if card:
-                steps, meter = card.preprocessing, Meter(waiting, listener, 0, f"Reading {source}")
-                found = scan(entries, steps.image_size, Remarks(steps.window), meter)
+                meter = Meter(waiting, listener, 0, f"Reading {source}")
+                found = scan(entries, framing_of(card), meter)
                 spent = Spending(folder.path / "budget").marks(card.jobs)[:, 0]
                 is_done = np.isin(found.digests, torch.cat([store.taught(card.jobs), spent]))
                 waiting = len(np.unique(found.digests[~is_done]))
@@ -86,11 +87,12 @@ def _untested(card: ModelCard, store: SiteStore) -> list[str]:
     if card.privacy or not (standing := Standing.of(card)).labels:
         return []
     taught = store.cells(store.own_part_of(standing))[0].labels.tolist()
-    return [name for label, name in enumerate(card.class_names) if label not in taught]
+    here = {label for row in taught if row >= 0 for label in card.labels_of(card.class_names[row])}
+    return [label for label in card.labels if label not in here]
 
 
 def _version(card: ModelCard) -> ModelVersion:
     when = card.tasks[-1].learned_at
     return ModelVersion(
-        version_of(card), len(card.tasks), len(card.class_names), when.isoformat() if when else None
+        version_of(card), len(card.tasks), len(card.labels), when.isoformat() if when else None
     )

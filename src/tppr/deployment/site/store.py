@@ -31,7 +31,7 @@ ELSEWHERE, FORGOTTEN = "elsewhere", "forgotten"
 
 _FORMAT = {"format_version": "1"}
 _GIVEN, _DIGESTS, _IMAGES = "given.safetensors", "digests.safetensors", "images"
-_CONTRASTED = "contrasted"
+_CONTRASTED, _GOOD_ROWS = "contrasted", "good_rows"
 
 
 class SiteStore:
@@ -72,12 +72,18 @@ class SiteStore:
         return self.enrolled([*jobs, ELSEWHERE, FORGOTTEN])
 
     def keep_given(
-        self, job: str, given: Statistics, images: History | None = None, contrasted: bool = False
+        self,
+        job: str,
+        given: Statistics,
+        images: History | None = None,
+        contrasted: bool = False,
+        good_rows: Tensor | None = None,
     ) -> None:
         """So that the site can withdraw them when its images are gone. The labels of the `images`
         are rows of the statistics. If `contrasted`, the model is to have all of its contrasts."""
         more = prefixed(_IMAGES, images.to_tensors()) if images else {}
         more |= {_CONTRASTED: torch.tensor(True)} if contrasted else {}
+        more |= {_GOOD_ROWS: good_rows} if good_rows is not None and len(good_rows) else {}
         write_tensors(self.folder / job / _GIVEN, given.to_tensors() | more)
 
     def given(self, standing: Standing, row_count: int) -> Statistics:
@@ -95,7 +101,7 @@ class SiteStore:
         """The same by label, unlabelled images too; and whether the model has its contrasts."""
         cells, contrasted = Cells(), False
         for labels, file in self._counted(standing):
-            stored = read_tensors(file, lambda name: name != "second_moment")
+            stored = read_tensors(file, lambda name: not name.endswith("second_moment"))
             stored["second_moment"] = stored["counts"].new_zeros(0)  # it shows the format
             given = Statistics.from_tensors(with_whole_statistics(stored))
             cells += Cells.of(0, labels[: given.classes], given)
@@ -124,7 +130,14 @@ class SiteStore:
                 held += replace(images, labels=torch.tensor(labels)[images.labels])
         return held
 
-    def take_out(self, digests: Tensor, features: Tensor, standing: Standing, but: str) -> None:
+    def take_out(
+        self,
+        digests: Tensor,
+        features: Tensor,
+        patches_of: Callable[[Tensor], Statistics | None],
+        standing: Standing,
+        but: str,
+    ) -> None:
         """Leave no trace of these images in what was given to other lessons than `but`.
 
         Only the standing's jobs are in the model, and no other can return to it.
@@ -141,7 +154,9 @@ class SiteStore:
             given, rows = Statistics.from_tensors(stored), images.of(digests[is_there]).labels
             unlabelled = standing.labels[job][: given.classes].count(UNLABELLED)
             part = Statistics.of(features[is_there], rows, given.classes, unlabelled)
-            self.keep_given(job, given - part, images.without(digests), _CONTRASTED in stored)
+            good_rows = stored.get(_GOOD_ROWS, rows[:0])
+            given -= part.with_patches(patches_of(digests[is_there][torch.isin(rows, good_rows)]))
+            self.keep_given(job, given, images.without(digests), _CONTRASTED in stored, good_rows)
 
     def drop_withdrawn(self, standing: Standing) -> None:
         for job in (job for job, labels in standing.labels.items() if not labels):

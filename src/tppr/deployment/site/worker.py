@@ -200,9 +200,7 @@ class SiteWorker:
         card.backbone.name, card.backbone.revision = encoder.card.name, encoder.card.revision
         save_model(self._folder.model, without_previous(card), {"classifier": tensors})
         self._store.drop_orders()
-        logger.info(
-            "The model in '%s' knows %d classes.", self._folder.model, len(card.class_names)
-        )
+        logger.info("The model in '%s' knows %d classes.", self._folder.model, len(card.labels))
 
 
 def _check_protocol(payload: bytes) -> None:

@@ -9,25 +9,28 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from tppr.core.label_sets import labels_of
 from tppr.core.records import STORED_AS, Record
 from tppr.core.settings import Section
 from tppr.data.images import Images, digest_of
-from tppr.data.streams import pixels_of
+from tppr.data.names import ClassIndex
+from tppr.data.streams import pictures_in, pixels_of
 from tppr.federated.method import Method
 from tppr.federated.phases import IfMissing, Phase, Phases, nothing
 from tppr.federated.roles import Answer, Common, Server, Site, one_by_one
 from tppr.federated.task import Shard, Task
 from tppr.nn.encoders.kinds import Need
 from tppr.nn.encoders.readout import Readout, readout_as_tensor
+from tppr.nn.encoders.sight import Sight, blended
 from tppr.nn.heads.classifier import Classifier, directions
 from tppr.statistics.contrasts import Contrasts
-from tppr.statistics.sums import STEP, Statistics, on_grid
+from tppr.statistics.sums import STEP, Statistics, on_grid, total_of
 from tppr.storage.checkpoint import Checkpoint, Position
 from tppr.storage.documents import Document
 
@@ -37,6 +40,7 @@ COUNT = "count"
 
 _SUMMED_AT_ONCE = 512
 _SECONDS_WORTH_SAVING = 20
+_NONE, _NO = torch.zeros(0, dtype=torch.int64), torch.tensor([False])
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,12 @@ class StatisticsModel(ABC):
     """Which features are summed, and how the classifier follows from their statistics."""
 
     corrects_for_sites = False
+    inspects = False
+    """Whether it serves a `Purpose`, and has heat maps."""
 
     def __init__(self, settings: Any, common: Common) -> None:
         self.settings, self.encoder, self.seed = settings, common.encoder, common.seed
+        self.purpose = common.purpose
 
     @property
     @abstractmethod
@@ -67,12 +74,38 @@ class StatisticsModel(ABC):
         """Further rows are of dropped classes. Their images are still in the second moment, so the
         head is solved with them, and then given no row for them."""
 
+    def head(
+        self, statistics: Statistics, names: Sequence[str], contrasts: Contrasts | None = None
+    ) -> Classifier:
+        """`solve`, for the model's purpose."""
+        return self.solve(statistics, len(names), contrasts)
+
+    def classifier(
+        self, statistics: Statistics, names: Sequence[str], contrasts: Contrasts | None = None
+    ) -> Classifier:
+        """The `head`, with all else that a lesson saves."""
+        return self.head(statistics, names, contrasts)
+
+    @cached_property
+    def sight(self) -> Sight:
+        return Sight(self.encoder, self.readout)
+
     @property
     def width(self) -> int:
-        return self.encoder.width_of(self.readout)
+        return self.sight.width
 
-    def empty(self, classes: int = 0) -> Statistics:
-        return Statistics.empty(self.width, classes)
+    def empty(self, classes: int = 0, noisy: bool = False) -> Statistics:
+        depths = self.sight.patch_depths
+        patches = Statistics.empty(self.sight.channels(depths[0]), 1) if depths else None
+        return Statistics.empty(self.width, classes, noisy).with_patches(patches)
+
+    def good_labels(self, names: Sequence[str]) -> Tensor:
+        """Those of the model's classes that are the good one, or have it among their labels."""
+        if not self.purpose.good:
+            return _NONE
+        good = ClassIndex([self.purpose.good])
+        is_good = [0 in good.labels(labels_of(name)) for name in names]
+        return torch.tensor(is_good).nonzero().flatten()
 
     def linear(self, weight: Tensor, bias: Tensor) -> Classifier:
         none, taps = torch.zeros(0), readout_as_tensor(self.readout)
@@ -86,8 +119,23 @@ class StatisticsModel(ABC):
         """In float64, so that its own rounding cannot move a feature across a step."""
         return directions(features.cpu().double())
 
-    def features(self, pixels: Tensor) -> Tensor:
-        return self.embed(self.encoder.features(pixels, self.encoder.no_prompts, self.readout))
+    def read(self, views: Tensor, is_good: Tensor = _NO) -> tuple[Tensor, Statistics | None]:
+        """Of what `pixels_of` gives: each picture's feature, and the good ones' patches."""
+        sight, pooled, patches = self.sight, [], None
+        each = len(views) // (pictures := pictures_in(views, self.purpose.tiles))
+        is_detailed = torch.arange(each) >= sight.first_detailed
+        counts = (is_good.expand(pictures)[:, None] & is_detailed).flatten()
+        at_once = len(views) if sight.taps == sight.readout else 4 * self.encoder.images_per_pass
+        for part, counted in zip(views.split(at_once), counts.split(at_once), strict=True):
+            encoded = self.encoder.features(part, self.encoder.no_prompts, sight.taps).cpu()
+            # One by one, so that no sum's rounding depends on a view's company.
+            for view, is_counted in zip(encoded.split(1), counted, strict=True):
+                pooled.append((seen := sight.seen(view.double())).pooled)
+                if is_counted:
+                    tokens_TC = blended(seen, sight.patch_depths)[0]
+                    more = Statistics.of(tokens_TC, torch.zeros(len(tokens_TC)).long(), 1)
+                    patches = total_of([patches, more])
+        return self.embed(sight.features(torch.cat(pooled).unflatten(0, (-1, each)))), patches
 
     def summed(
         self,
@@ -95,8 +143,12 @@ class StatisticsModel(ABC):
         classes: int,
         checkpoint: Checkpoint | None = None,
         statistics_of: Callable[[Tensor, Tensor, int], Statistics] = Statistics.of,
+        good: Tensor = _NONE,
     ) -> Summed:
-        """Memory stays flat. A long pass goes on from its checkpoint, which ends up complete."""
+        """Memory stays flat. A long pass goes on from its checkpoint, which ends up complete.
+
+        The images with a label among the `good` ones give their patches too.
+        """
         done = Summed(self.empty(classes), torch.zeros(0).long())
         if checkpoint and checkpoint.account(Document):
             done = checkpoint.state(Summed)
@@ -104,8 +156,9 @@ class StatisticsModel(ABC):
                 "Resuming the interrupted lesson after %d images.", len(done.feature_hashes)
             )
         total, saved_at = sum(map(len, parts)), time.monotonic()
-        for features, labels in self._batches(parts, skip=len(done.feature_hashes)):
-            statistics = done.statistics + statistics_of(features, labels, classes)
+        for features, labels, patches in self._batches(parts, len(done.feature_hashes), good):
+            new = statistics_of(features, labels, classes).with_patches(patches)
+            statistics = done.statistics + new
             done = Summed(statistics, torch.cat([done.feature_hashes, hashes_of(features)]))
             is_due = time.monotonic() - saved_at >= _SECONDS_WORTH_SAVING
             if checkpoint and (is_due or len(done.feature_hashes) == total):
@@ -113,18 +166,23 @@ class StatisticsModel(ABC):
                 saved_at = time.monotonic()
         return done
 
-    def _batches(self, parts: Sequence[Images], skip: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Of features and labels. Large ones sum faster, but a slow pass is to be saved often."""
+    def _batches(
+        self, parts: Sequence[Images], skip: int, good: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor, Statistics | None]]:
+        """Of features, labels and patches. Large ones sum faster, but a slow pass is to be saved
+        often."""
         for part in parts:
             rest, skip = part[skip:], max(0, skip - len(part))
-            waiting, first, started = list[Tensor](), 0, time.monotonic()
-            for pixels in pixels_of(rest):
-                waiting.append(self.features(pixels))
-                last = first + sum(map(len, waiting))
+            waiting, patches, first, last, started = list[Tensor](), None, 0, 0, time.monotonic()
+            for views in pixels_of(rest):
+                labels = rest.labels[last : last + pictures_in(views, self.purpose.tiles)]
+                features, more = self.read(views, torch.isin(labels.cpu(), good))
+                waiting.append(features)
+                patches, last = total_of([patches, more]), last + len(labels)
                 is_due = time.monotonic() - started >= _SECONDS_WORTH_SAVING
                 if is_due or last == len(rest) or last - first >= _SUMMED_AT_ONCE:
-                    yield torch.cat(waiting), rest.labels[first:last]
-                    waiting, first, started = [], last, time.monotonic()
+                    yield torch.cat(waiting), rest.labels[first:last], patches
+                    waiting, patches, first, started = [], None, last, time.monotonic()
 
 
 def hashes_of(features: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """The model that a site would have, had it not joined: of its own images alone."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from tppr.config.lessons import lesson_config
 from tppr.core.errors import TpprError, name_some
@@ -12,9 +14,10 @@ from tppr.core.progress import Listener, Meter
 from tppr.data.names import ClassIndex, name_key
 from tppr.data.read_options import Read
 from tppr.data.sites import SiteSource
+from tppr.data.streams import views_in
 from tppr.federated.new_images import read_sites
 from tppr.methods.ingredients.summing import StatisticsModel
-from tppr.model.assembly import Federation
+from tppr.model.inference.assessing import given_labels
 from tppr.model.inference.predictor import Predictor
 from tppr.nn.heads.classifier import Classifier
 from tppr.statistics.sums import Statistics
@@ -30,7 +33,7 @@ def statistics_by_site(
     index, setup = ClassIndex(card.class_names, aliases=card.aliases), lesson_config(card, {})[0]
     with ExitStack() as resources:
         found = read_sites(sources, index.names, setup.general, resources, listener, read)
-        meter = Meter(sum(len(site.stream) for site in found), listener, activity="Summing")
+        meter = Meter(sum(views_in(site.stream) for site in found), listener, activity="Summing")
         for key, name in {name_key(site.name): site.name for site in found}.items():
             parts = []
             for site in (site for site in found if name_key(site.name) == key):
@@ -43,15 +46,16 @@ def statistics_by_site(
 
 def heads_alone(
     predictor: Predictor, taught: Iterable[tuple[str, Statistics]], sites: Collection[str]
-) -> dict[str, Classifier]:
-    """For those of the `sites` that have taught any of the model's classes."""
+) -> Mapping[str, Callable[[Tensor], frozenset[int]]]:
+    """From an image's features to its labels, for those of the `sites` that have taught any."""
     spelt, heads, others = {name_key(site): site for site in sites}, {}, []
-    classes = len(predictor.class_names)
+    names = predictor.card.class_names
     for name, statistics in taught:
         if (site := spelt.get(name_key(name))) is None:
             others.append(name)
-        elif statistics.counts[:classes].any():
-            heads[site] = _model_of(predictor).solve(statistics, classes).to(torch.device("cpu"))
+        elif statistics.counts[: len(names)].any():
+            head = _model_of(predictor).head(statistics, names).to(torch.device("cpu"))
+            heads[site] = partial(_labels, head, predictor.card.multi_label)
     if others and not heads:
         raise TpprError(
             f"The images to evaluate are of {name_some(sorted(sites))} Those given as --alone are "
@@ -60,9 +64,11 @@ def heads_alone(
     return heads
 
 
+def _labels(head: Classifier, multi_label: bool, features: Tensor) -> frozenset[int]:
+    return frozenset(given_labels(head.logits(features), multi_label))
+
+
 def _model_of(predictor: Predictor) -> StatisticsModel:
-    card = predictor.card
-    model = Federation(lesson_config(card, {})[0], predictor.encoder, serves=False).statistics_model
-    if model is None or card.privacy:
+    if (model := predictor.statistics_model) is None or predictor.card.privacy:
         raise TpprError("--alone needs a model of totals or frozen, without a privacy budget.")
     return model

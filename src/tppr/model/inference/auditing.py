@@ -16,12 +16,14 @@ from tppr.core.seeding import numpy_stream
 from tppr.data.images import Skipped, digest_of
 from tppr.data.sources import open_source
 from tppr.methods import is_correctable
+from tppr.model.inference.assessing import Assessment
+from tppr.model.inference.judging import labelled
 from tppr.model.inference.onnx_predictor import OnnxPredictor
-from tppr.model.inference.predictor import Assessment, Predictor, account_for
+from tppr.model.inference.predictor import Predictor, account_for
 from tppr.privacy.membership import Leak, chance_auc, leak_of, leaks
 from tppr.statistics.sums import Statistics
 from tppr.storage.files import StrPath
-from tppr.storage.model_folder import ModelCard, read_part
+from tppr.storage.model_folder import ModelCard, read_card, read_part
 
 logger = logging.getLogger(__name__)
 
@@ -61,10 +63,12 @@ def audit(
     Give labelled images that differ in nothing but having been taught. Of `taught` the training
     split is used, and of `untaught` the test split if it has one.
     """
+    is_file = Path(model).is_file()
+    if not is_file and read_card(Path(model)).multi_label:
+        raise TpprError("The audit's tests need one label an image: they cannot try --multi-label.")
     for source in (taught, untaught):  # a wrong one fails before any image is classified
         with open_source(str(source), True, read, quiet=True):
             pass
-    is_file = Path(model).is_file()
     if is_file and backbone:
         raise TpprError("An ONNX file holds its encoder, so leave out --backbone.")
     predictor = OnnxPredictor(Path(model)) if is_file else Predictor(model, backbone, device)
@@ -98,16 +102,15 @@ def _candidates(
     listener: Listener | None,
 ) -> _Candidates:
     skipped: list[Skipped] = []
-    with open_source(source, True, read, listener=listener) as catalogue:
-        train, test = catalogue.train, catalogue.test
-        split = (train or test) if is_taught else (test or train)
-        entries, _ = predictor.labelled(source, catalogue, split)
+    with labelled(predictor.card, source, read, listener, held_out=not is_taught) as images:
+        images.warn_of_unknown()
+        entries = images.entries
         if len(entries) > MOST_IMAGES:
             logger.warning("Using %d of the %d images of '%s'.", MOST_IMAGES, len(entries), source)
             entries = entries[numpy_stream(0, "audit").permutation(len(entries)) < MOST_IMAGES]
         candidates = {
-            digest_of(pixels): (entry.label, assessed)
-            for entry, pixels, assessed in predictor.score(entries, skipped, listener)
+            digest_of(picture.pixels): (min(images.truths[entry.label].labels), assessed)
+            for entry, picture, assessed in predictor.score(entries, skipped, listener)
         }
     account_for(skipped, readable=len(candidates))
     return candidates
@@ -116,13 +119,15 @@ def _candidates(
 def _tests(predictor: Predictor, candidates: _Candidates, is_taught: Tensor) -> dict[str, Leak]:
     card, classifier = predictor.card, predictor.classifier.to(torch.device("cpu"))
     labels, assessed = zip(*candidates.values(), strict=True)
-    logits, familiarities, rows = zip(*assessed, strict=True)
+    logits, _, familiarities, rows, defect_scores, _ = zip(*assessed, strict=True)
     features = None if rows[0] is None else torch.stack(rows)
     familiarity = torch.tensor(familiarities) if classifier.familiarity else None
     has_none = features is None or card.predict_only
     statistics = {} if has_none else _statistics(predictor, classifier.weight.shape[1])
     answers = torch.stack(logits), features, familiarity
     tests = leaks(classifier, *answers, torch.tensor(labels), statistics, is_taught)
+    if card.good:
+        tests["defect score"] = leak_of(-torch.tensor(defect_scores), is_taught)
     versions = filter(None, [card, card.previous])
     if hashes := {digest for version in versions for digest in predictor.taught_digests(version)}:
         tests["hashes"] = leak_of(torch.tensor([key in hashes for key in candidates]), is_taught)

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from tppr.core.progress import Listener
-from tppr.data.images import Skipped, digest_of
+from tppr.data.images import Skipped
 from tppr.data.read_options import Read
 from tppr.data.sites import SiteSource, Sources, dealt, site_sources
-from tppr.data.sources import open_source
 from tppr.model.inference import figures
 from tppr.model.inference.alone import heads_alone, statistics_by_site
+from tppr.model.inference.judging import Judged, judge, labelled
 from tppr.model.inference.predictor import Predictor, account_for
+from tppr.model.inference.tallies import Tally
 from tppr.statistics.calibration import calibration_error
 from tppr.statistics.sums import Statistics
 from tppr.storage.files import StrPath
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Evaluation(figures.Scores):
     calibration_error: float
     unknown_classes: dict[str, int]
-    """Images by class that the model has not learned. They count in `unknown_detection` alone."""
+    """Images by class that the model has not learned. They count in the two detections alone."""
     skipped_images: list[str]
     confusion_matrix: dict[str, dict[str, int]]
     """Images by label, then by predicted class. Empty cells are left out."""
@@ -54,8 +55,9 @@ def evaluate(
     """
     (site,) = site_sources(source)
     predictor = Predictor(model, backbone, device, threshold=threshold)
+    predictor.warn()
     taught = statistics_by_site(predictor, site_sources(alone), read, progress)
-    return evaluation_of(predictor, site, taught, read, progress)
+    return evaluation_of(predictor, site, taught, read, progress)[0]
 
 
 def evaluation_of(
@@ -64,61 +66,60 @@ def evaluation_of(
     taught: Iterable[tuple[str, Statistics]],
     read: Read,
     listener: Listener | None,
-) -> Evaluation:
-    """`taught` has the statistics of some sites' own images, under the model's labels."""
-    names, skipped, seen_before = predictor.class_names, list[Skipped](), 0
-    by_site, right_alone = defaultdict[str, figures.Answers](Counter), Counter[str]()
+) -> tuple[Evaluation, list[Judged]]:
+    """`taught` has the statistics of some sites' own images, in the model's rows."""
+    card, skipped, right_alone = predictor.card, list[Skipped](), Counter[str]()
+    by_site = defaultdict[str, list[Judged]](list)
     scores, correct = list[float](), list[bool]()
     of_taught, of_untaught = list[float](), list[float]()
-    with open_source(source.source, True, read, listener=listener) as catalogue:
-        # Images of other classes are worth a pass only if the model can tell them.
-        untaught = len(names) if predictor.classifier.familiarity else -1
-        split = catalogue.test or catalogue.train
-        entries, unknown = predictor.labelled(source.source, catalogue, split, untaught)
+    # Images of other classes are worth a pass only if the model can tell them.
+    tells = bool(predictor.classifier.familiarity or card.good)
+    with labelled(card, source.source, read, listener, with_untaught=tells) as images:
         site_of = {
             key: site
-            for site, (rows,) in dealt(source, catalogue, entries)
-            for key in entries.keys[rows].tolist()
+            for site, (rows,) in dealt(source, images.catalogue, images.entries)
+            for key in images.entries.keys[rows].tolist()
         }
         heads = heads_alone(predictor, taught, set(site_of.values()))
-        digests = set(predictor.taught_digests(predictor.card))
-        for entry, pixels, assessed in predictor.score(entries, skipped, listener):
+        for key, judged, assessed in judge(predictor, images, skipped, listener):
+            by_site[site := site_of[key]].append(judged)
             if assessed.familiarity is not None:
-                (of_untaught if entry.label == untaught else of_taught).append(assessed.familiarity)
-            if entry.label == untaught:
-                continue
-            site, (score, found) = site_of[entry.key], assessed.probabilities.max(0)
-            by_site[site][names[entry.label], names[found]] += 1
-            scores.append(float(score))
-            correct.append(entry.label == int(found))
-            seen_before += digest_of(pixels) in digests
-            if site in heads and assessed.features is not None:
-                right_alone[site] += (
-                    int(heads[site].logits(assessed.features).argmax()) == entry.label
+                (of_untaught if judged.truth.is_untaught else of_taught).append(
+                    assessed.familiarity
                 )
+            if judged.truth.is_untaught:
+                continue
+            scores.append(assessed.certainty(card.multi_label))
+            correct.append(judged.truth.labels == judged.found)
+            if site in heads and assessed.features is not None:
+                right_alone[site] += heads[site](assessed.features) == judged.truth.labels
     account_for(skipped, readable=len(scores))
-    if seen_before:
+    everything = [image for its in by_site.values() for image in its]
+    if seen_before := sum(image.was_taught for image in everything):
         logger.warning("The model was taught %d of these images, which flatters it.", seen_before)
 
-    answers, matrix = sum(by_site.values(), Counter()), dict[str, dict[str, int]]()
-    for (label, name), images in sorted(answers.items()):
-        matrix.setdefault(label, {})[name] = images
+    tally, matrix = Tally.of(card, everything), dict[str, dict[str, int]]()
+    for label, name, count in figures.cells_of(tally, card.labels):
+        matrix.setdefault(label, {})[name] = count
     detection = None
     if of_untaught:
         detection = figures.unknown_detection(of_taught, of_untaught, predictor.threshold)
-    return Evaluation(
-        **vars(figures.scores_of(answers)),
+    tallies = ((site, Tally.of(card, its)) for site, its in sorted(by_site.items()))
+    evaluation = Evaluation(
+        **vars(figures.scores_of(tally, card)),
         calibration_error=calibration_error(torch.tensor(scores), torch.tensor(correct)),
-        unknown_classes=unknown,
+        unknown_classes=images.unknown,
         skipped_images=list(map(str, skipped)),
         confusion_matrix=matrix,
         answered=figures.by_share_answered(scores, correct),
         unknown_detection=detection,
         per_site={
             site: figures.SiteScores(
-                **vars(figures.scores_of(its)),
-                accuracy_alone=100 * right_alone[site] / its.total() if site in heads else None,
+                **vars(figures.scores_of(its, card)),
+                accuracy_alone=100 * right_alone[site] / its.images if site in heads else None,
             )
-            for site, its in sorted(by_site.items())
+            for site, its in tallies
+            if its.images
         },
     )
+    return evaluation, everything

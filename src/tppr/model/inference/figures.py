@@ -3,15 +3,17 @@
 scikit-learn and scipy.stats take a second to import, so they are imported where they are used.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
 
+from torch import Tensor
+
+from tppr.model.inference.assessing import threshold_of
+from tppr.model.inference.tallies import DEFECT_EDGES, LOGIT_EDGES, Tally
+from tppr.storage.model_folder import ModelCard
+
 _SHARES_ANSWERED = (100, 95, 90, 80, 70, 50)
 _CONFUSIONS = 10
-
-Answers = Counter[tuple[str, str]]
-"""Images by label and predicted class."""
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,14 @@ class ClassFigures:
     """None if the class was never predicted."""
     recall: float
     """The same as its accuracy."""
+    average_precision: float | None = None
+    """Where an image may have several labels."""
 
 
 @dataclass(frozen=True)
 class Scores:
     accuracy: float
-    """In percent, as are the others."""
+    """In percent, as are the others. With several labels, an image is right if all of them are."""
     images: int
     interval: tuple[float, float]
     """Of the accuracy, at 95 %, by Wilson's method."""
@@ -37,6 +41,10 @@ class Scores:
     per_class: dict[str, ClassFigures]
     confusions: list["Confusion"]
     """The commonest, first."""
+    mean_average_precision: float | None
+    """With several labels, as is the next: over the classes that the images have."""
+    macro_f1: float | None
+    defect_detection: "DefectDetection | None"
 
 
 @dataclass(frozen=True)
@@ -70,27 +78,73 @@ class UnknownDetection:
     untaught_rejected: float
 
 
-def scores_of(answers: Answers) -> Scores:
-    labelled, predicted = Counter[str](), Counter[str]()
-    for (label, answer), images in answers.items():
-        labelled[label] += images
-        predicted[answer] += images
+@dataclass(frozen=True)
+class DefectDetection:
+    """All that is not of the good class is a defect. A share of no images is None."""
+
+    threshold: float
+    auroc: float | None
+    defects: int
+    misses: float | None
+    misses_interval: tuple[float, float] | None
+    good_images: int
+    false_alarms: float | None
+    false_alarms_interval: tuple[float, float] | None
+
+
+def scores_of(tally: Tally, card: ModelCard) -> Scores:
+    names, matrix, by_logit = card.labels, tally.confusions, tally.by_logit
+    hits, labelled, predicted = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
+    right, precisions, f1 = int(hits.sum()), dict[int, float](), None
+    if card.multi_label:
+        present, right = by_logit[..., LOGIT_EDGES >= 0].sum(2), int(tally.right[1])
+        hits, labelled, predicted = present[:, 1], by_logit[:, 1].sum(1), present.sum(1)
+        precisions = {n: _average_precision(by_logit[n]) for n in labelled.nonzero()[:, 0].tolist()}
+        f1 = float((200 * hits / (labelled + predicted).double())[labelled > 0].mean())
     per_class = {}
-    for name, images in sorted(labelled.items()):
-        right = answers[name, name]
-        recall = 100 * (right / images)
-        precision = 100 * (right / predicted[name]) if predicted[name] else None
-        per_class[name] = ClassFigures(recall, images, _interval(right, images), precision, recall)
-    right, images = sum(answers[name, name] for name in labelled), labelled.total()
-    mistakes = [Confusion(*pair, n) for pair, n in sorted(answers.items()) if pair[0] != pair[1]]
+    for label in sorted(labelled.nonzero()[:, 0].tolist(), key=names.__getitem__):
+        found, images, given = (int(counts[label]) for counts in (hits, labelled, predicted))
+        recall, interval = 100 * (found / images), _interval(found, images)
+        precision = 100 * (found / given) if given else None
+        per_class[names[label]] = ClassFigures(
+            recall, images, interval, precision, recall, precisions.get(label)
+        )
+    mistakes = [Confusion(*cell) for cell in cells_of(tally, names) if cell[0] != cell[1]]
     return Scores(
-        accuracy=100 * (right / images),
-        images=images,
-        interval=_interval(right, images),
-        balanced_accuracy=fmean(of_class.recall for of_class in per_class.values()),
+        accuracy=100 * (right / tally.images),
+        images=tally.images,
+        interval=_interval(right, tally.images),
+        balanced_accuracy=fmean([found.recall for found in per_class.values()] or [0]),
         per_class=per_class,
         confusions=sorted(mistakes, key=lambda mistake: -mistake.images)[:_CONFUSIONS],
+        mean_average_precision=fmean(precisions.values()) if precisions else None,
+        macro_f1=f1 if precisions else None,
+        defect_detection=defect_detection(tally, threshold_of(card)) if card.good else None,
     )
+
+
+def cells_of(tally: Tally, names: list[str]) -> list[tuple[str, str, int]]:
+    """Label, answer and images, of the confusions that have any."""
+    cells = tally.confusions.nonzero().tolist()
+    return sorted((names[a], names[b], int(tally.confusions[a, b])) for a, b in cells)
+
+
+def _average_precision(counts_2S: Tensor) -> float:
+    others, having = counts_2S.flip(1).double()
+    precisions = having.cumsum(0) / (having + others).cumsum(0).clamp(min=1)
+    return 100 * float(precisions @ having / having.sum())
+
+
+def defect_detection(tally: Tally, threshold: float) -> DefectDetection:
+    def share(part: Tensor, whole: int) -> tuple[float | None, tuple[float, float] | None]:
+        return (100 * int(part) / whole, _interval(int(part), whole)) if whole else (None, None)
+
+    (good_S, defects_S), rejects = tally.by_defect_score, threshold <= DEFECT_EDGES
+    good, defects = tally.by_defect_score.sum(1).tolist()
+    wins = float(defects_S.double() @ (good_S.cumsum(0) - good_S / 2).double())
+    auroc = 100 * wins / good / defects if good and defects else None
+    misses, alarms = share(defects_S[~rejects].sum(), defects), share(good_S[rejects].sum(), good)
+    return DefectDetection(threshold, auroc, defects, *misses, good, *alarms)
 
 
 def _interval(right: int, images: int) -> tuple[float, float]:

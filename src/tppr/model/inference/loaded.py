@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from os import PathLike, fspath
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -10,7 +11,8 @@ from PIL import Image
 from tppr.core.errors import TpprError
 from tppr.data.decoding import Content, require_picture
 from tppr.data.sources import list_every_image
-from tppr.model.inference.inspection import ModelInfo, info_of
+from tppr.model.inference.description import ModelInfo, info_of
+from tppr.model.inference.heat_maps import Keeper, as_data_url, in_folder
 from tppr.model.inference.prediction import Prediction, predictions_of
 from tppr.model.inference.predictor import Predictor
 from tppr.storage.files import StrPath
@@ -25,8 +27,12 @@ class Model:
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
         self.info: ModelInfo = info_of(predictor.card)
-        blank = np.zeros((1, 1, 3), np.uint8)
-        next(predictor.assess_pictures([("", blank)]))  # the first pass is a slow one
+        predictor.warn()
+        self.predict(np.zeros((1, 1000, 3), np.uint8))  # the first pass is a slow one
+
+    @property
+    def has_heat_maps(self) -> bool:
+        return self._predictor.has_heat_maps
 
     def predict(
         self,
@@ -34,10 +40,12 @@ class Model:
         *,
         top: int = 1,
         names: Sequence[str] | None = None,
+        heat_maps: StrPath | bool = False,
     ) -> list[Prediction]:
         """As `tppr.predict`, but an image that cannot be read is an error.
 
         An image that has no path goes by its entry in `names`, or else by its place from 0.
+        `heat_maps` is a folder, or True for data URLs.
         """
         is_one = isinstance(images, str | bytes | PathLike | Image.Image) or (
             isinstance(images, np.ndarray) and images.ndim < 4
@@ -45,14 +53,17 @@ class Model:
         inputs: Sequence[Input] = [images] if is_one else images  # type: ignore[assignment,list-item]
         if names is not None and len(names) != len(inputs):
             raise TpprError(f"There are {len(inputs)} images, but {len(names)} names.")
-        steps = self._predictor.card.preprocessing
+        keep: Keeper | None = as_data_url if heat_maps else None
+        if not isinstance(heat_maps, bool):
+            keep = in_folder(Path(heat_maps))
+        framing = self._predictor.framing(heat_maps=bool(keep))
         pictures = (
-            (name, require_picture(name, read, steps.image_size, steps.window).pixels)
+            (name, require_picture(name, read, framing))
             for place, image in enumerate(inputs)
             for name, read in _contents(image, names[place] if names else str(place))
         )
-        assessed = self._predictor.assess_pictures(pictures)
-        return predictions_of(((name, found) for name, _, found in assessed), self._predictor, top)
+        assessed = self._predictor.assess_pictures(pictures, heat_maps=bool(keep))
+        return predictions_of(assessed, self._predictor, top, keep)
 
 
 def _contents(image: Input, name: str) -> Iterator[tuple[str, Callable[[], Content]]]:

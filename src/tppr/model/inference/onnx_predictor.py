@@ -12,12 +12,13 @@ from torch import Tensor
 from tppr.core.errors import TpprError, first_line
 from tppr.core.onnx_runtime import onnxruntime
 from tppr.core.records import Tensors
-from tppr.data.catalogue import Pixels
+from tppr.data.decoding import Picture
 from tppr.data.preparing import prepare
-from tppr.model.inference.predictor import Assessment, Key, Predictor
+from tppr.model.inference.assessing import Assessment
+from tppr.model.inference.predictor import Key, Predictor
 from tppr.nn.encoders.vit_int8 import INPUT
 from tppr.nn.heads.classifier import Classifier
-from tppr.storage.model_folder import ModelCard, Preprocessing
+from tppr.storage.model_folder import ModelCard, Preprocessing, TaskCard
 
 _NOTHING = torch.zeros(0)
 
@@ -32,29 +33,43 @@ class OnnxPredictor(Predictor):
             self.class_names = json.loads(metadata["class_names"])
             self._steps = metadata["preprocessing"]
             steps = Preprocessing.model_validate_json(self._steps)
+            self._check_is_plain(steps, metadata)
             self.classifier, self._names = _Graph(model.graph).opened()
             outputs = {output.name for output in model.graph.output}
             more = set(self._names.values()) - outputs
             model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in more)
             content, providers = model.SerializeToString(), ["CPUExecutionProvider"]
             self._session = onnxruntime.InferenceSession(content, providers=providers)
+        except TpprError:
+            raise
         except Exception as error:  # protobuf and ONNX Runtime each have their own
             raise TpprError(
                 f"'{file}' is neither a model folder nor an ONNX file as tppr exports it "
                 f"({first_line(error)})."
             ) from error
-        self.card = ModelCard.model_construct(preprocessing=steps)
+        tasks = [TaskCard(classes=self.class_names, images={})]
+        self.card = ModelCard.model_construct(preprocessing=steps, tasks=tasks)
+
+    @staticmethod
+    def _check_is_plain(steps: Preprocessing, metadata: dict[str, str]) -> None:
+        if steps.tiles or metadata.keys() & {"good", "multi_label"}:
+            raise TpprError(
+                "The audit cannot open the file of a model with --multi-label, --good or --tiles. "
+                "Give its predict-only folder, which holds the same."
+            )
 
     def assess_pictures(
-        self, pictures: Iterable[tuple[Key, Pixels]]
-    ) -> Iterator[tuple[Key, Pixels, Assessment]]:
-        for key, pixels in pictures:
-            rows = self._session.run([*self._names.values()], {INPUT: prepare(pixels, self._steps)})
+        self, pictures: Iterable[tuple[Key, Picture]], heat_maps: bool = False
+    ) -> Iterator[tuple[Key, Picture, Assessment]]:
+        for key, picture in pictures:
+            inputs = {INPUT: prepare(picture.pixels, self._steps)}
+            rows = self._session.run([*self._names.values()], inputs)
             found = {
                 name: torch.tensor(row[0]) for name, row in zip(self._names, rows, strict=True)
             }
             familiarity = float(found["familiarity"]) if "familiarity" in found else None
-            yield key, pixels, Assessment(found["logits"], familiarity, found.get("features"))
+            logits, features = found["logits"], found.get("features")
+            yield key, picture, Assessment(logits, logits.softmax(0), familiarity, features)
 
 
 class _Graph:

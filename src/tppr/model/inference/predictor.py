@@ -2,29 +2,31 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-import numpy as np
-import torch
-from torch import Tensor
-
+from tppr.config.lessons import lesson_config
 from tppr.config.resolving import Setup, validate
 from tppr.core.devices import Precision, pick_device
 from tppr.core.errors import TpprError, name_some
 from tppr.core.progress import Listener, Meter
-from tppr.data.catalogue import Catalogue, Entries, Entry, Pixels
-from tppr.data.decoding import Remarks, enlarge
+from tppr.data.catalogue import Entry
+from tppr.data.decoding import Framing, Picture, Remarks
 from tppr.data.images import Skipped, decode_each, warn_of_skipped
-from tppr.data.names import ClassIndex
+from tppr.methods import check_inspects
+from tppr.methods.ingredients.summing import StatisticsModel, StatisticsState
+from tppr.model.assembly import Federation, framing_of
+from tppr.model.inference.assessing import Assessment, assess, inspector_of
+from tppr.model.inference.description import on_what_is_missing
+from tppr.model.inference.inspector import Inspector
 from tppr.nn.encoders.encoder import Encoder
 from tppr.nn.encoders.files import name_for
 from tppr.nn.encoders.loading import load_encoder
-from tppr.nn.heads.classifier import Classifier, directions
-from tppr.statistics.familiarity import THRESHOLD, stored_familiarity
+from tppr.nn.heads.classifier import Classifier
+from tppr.statistics.familiarity import THRESHOLD
 from tppr.storage.files import StrPath
 from tppr.storage.model_folder import ModelCard, read_card, read_part
 
@@ -32,17 +34,8 @@ logger = logging.getLogger(__name__)
 
 Key = TypeVar("Key")
 
-
-class Assessment(NamedTuple):
-    logits: Tensor
-    """Calibrated."""
-    familiarity: float | None
-    features: Tensor | None
-    """None where each class has its own adapter, and so its own features."""
-
-    @property
-    def probabilities(self) -> Tensor:
-        return self.logits.softmax(-1)
+# A heat map's longer side, at most. A larger picture would take longer to write than to classify.
+_SHOWN_SIDE = 1024
 
 
 class Predictor:
@@ -62,14 +55,16 @@ class Predictor:
         self.threshold = THRESHOLD if threshold is None else threshold
         self.folder = Path(model)
         self.card = card = read_card(self.folder)
-        self.class_names = card.class_names
+        self.class_names = card.labels
         place = pick_device(validate(Setup, {"device": device}).device)
         tensors = read_part(self.folder, card, "classifier")
         self.classifier = Classifier.from_tensors(tensors).to(place)
         if threshold is not None and not self.classifier.familiarity:
             raise TpprError(
-                "This model has no familiarity to set a threshold on. "
-                "That needs the method totals without a privacy budget, and two classes."
+                "This model has no familiarity to set a threshold on. That needs the method totals "
+                "without a privacy budget, two classes, and one label an image."
+                + " To trade misses against false alarms, see: tppr threshold"
+                * bool(card.good)
             )
         self._encoding = card.backbone, card.preprocessing
         if earlier and earlier._encoding == self._encoding:
@@ -89,77 +84,77 @@ class Predictor:
         self.encoder = load_encoder(name, card.preprocessing.image_size, place, precision)
         self.encoder.check_is_that_of(card)
 
-    def outputs(
-        self, features_under: Callable[..., Tensor], classifier: Classifier
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The fields of an `Assessment` for a batch, in operations that can be traced."""
-        temperature = self.card.temperature or 1.0
-        if classifier.owners.numel():
-            return classifier.classify(features_under) / temperature, None, None
-        features = features_under(classifier.prompts, readout=classifier.readout)
-        logits, stored = classifier.logits(features), classifier.familiarity
-        found = stored_familiarity(stored).of(directions(features), logits) if stored else None
-        return logits / temperature, found, features
+    @cached_property
+    def statistics_model(self) -> StatisticsModel | None:
+        """None for a method that trains."""
+        config, private = lesson_config(self.card, {})[0], bool(self.card.privacy)
+        return Federation(config, self.encoder, serves=False, private=private).statistics_model
 
-    @torch.no_grad()
-    def _assess(
-        self, features_under: Callable[..., Tensor], classifier: Classifier
-    ) -> list[Assessment]:
-        logits, familiarity, features = self.outputs(features_under, classifier)
-        none = [None] * len(logits)
-        familiarities = none if familiarity is None else familiarity.tolist()
-        rows = none if features is None else features.cpu()
-        return list(map(Assessment, logits.cpu(), familiarities, rows))
+    def warn(self) -> None:
+        for warning in on_what_is_missing(self.card):
+            logger.warning("%s", warning)
 
-    def assess_features(self, features: Tensor, classifier: Classifier) -> list[Assessment]:
-        return self._assess(lambda *_, **__: features.to(self.encoder.device), classifier)
+    def inspector(self, heat_maps: bool = False) -> Inspector:
+        classifier = self._with_heat_maps if heat_maps else self.classifier
+        return inspector_of(self.card, classifier, self.encoder, heat_maps)
+
+    def framing(self, heat_maps: bool, shown: int = 0) -> Framing:
+        framing = framing_of(self.card)
+        longest = max(_SHOWN_SIDE, framing.tiles * framing.side)
+        return framing._replace(shown=shown or longest * heat_maps)
+
+    @property
+    def has_heat_maps(self) -> bool:
+        try:
+            return self._with_heat_maps is not None
+        except TpprError:
+            return False
+
+    @cached_property
+    def _with_heat_maps(self) -> Classifier:
+        """A run's model, and one of an earlier release, still has to solve their heads."""
+        card, classifier = self.card, self.classifier
+        check_inspects(card.method, bool(card.privacy), "heat maps")
+        if not classifier.inspection and not card.predict_only and self.statistics_model:
+            state = StatisticsState.from_tensors(read_part(self.folder, card, "state"))
+            solved = self.statistics_model.classifier(state.statistics, card.class_names)
+            classifier = replace(classifier, inspection=solved.inspection)
+        if not classifier.inspection:
+            raise TpprError(
+                "This predict-only model has no heat maps. They come with the full model's next "
+                "lesson: export it again then."
+            )
+        if len(card.class_names) == 1 and not card.good:
+            raise TpprError("A model of one class has heat maps only if it is taught with --good.")
+        return classifier
 
     def assess_pictures(
-        self, pictures: Iterable[tuple[Key, Pixels]]
-    ) -> Iterator[tuple[Key, Pixels, Assessment]]:
-        """In order, and with one batch in memory at a time."""
-        pictures = iter(pictures)
-        while batch := list(islice(pictures, self.encoder.images_per_pass)):
-            # By Pillow, as a program that feeds the exported model would do it.
-            large = np.stack([enlarge(pixels, self.encoder.image_size) for _, pixels in batch])
-            inputs = self.encoder.prepare(torch.from_numpy(large).permute(0, 3, 1, 2))
-            assessed = self._assess(partial(self.encoder, inputs), self.classifier)
-            yield from ((*picture, found) for picture, found in zip(batch, assessed, strict=True))
+        self, pictures: Iterable[tuple[Key, Picture]], heat_maps: bool = False
+    ) -> Iterator[tuple[Key, Picture, Assessment]]:
+        return assess(self.inspector(heat_maps), pictures)
 
     def score(
-        self, entries: Sequence[Entry], skipped: list[Skipped], listener: Listener | None
-    ) -> Iterator[tuple[Entry, Pixels, Assessment]]:
+        self,
+        entries: Sequence[Entry],
+        skipped: list[Skipped],
+        listener: Listener | None,
+        heat_maps: bool = False,
+        shown: int = 0,
+    ) -> Iterator[tuple[Entry, Picture, Assessment]]:
         """Stream the readable images in order, and add the others to `skipped`."""
         meter = Meter(len(entries), listener, activity="Classifying")
         remarks = Remarks(self.card.preprocessing.window)
 
-        def readable() -> Iterator[tuple[Entry, Pixels]]:
-            for entry, pixels in decode_each(entries, self.card.preprocessing.image_size, remarks):
-                if isinstance(pixels, Skipped):
-                    skipped.append(pixels)
+        def readable() -> Iterator[tuple[Entry, Picture]]:
+            for entry, picture in decode_each(entries, self.framing(heat_maps, shown), remarks):
+                if isinstance(picture, Skipped):
+                    skipped.append(picture)
                 else:
-                    yield entry, pixels
+                    yield entry, picture
                 meter.advance(1)
 
-        yield from self.assess_pictures(readable())
+        yield from self.assess_pictures(readable(), heat_maps)
         remarks.log()
-
-    def labelled(
-        self, source: StrPath, catalogue: Catalogue, split: Entries, untaught: int = -1
-    ) -> tuple[Entries, dict[str, int]]:
-        """The split under the model's labels, and how many images each untaught class has.
-
-        Those images get the label `untaught`, and are left out if that is negative.
-        """
-        index = ClassIndex(self.class_names, aliases=self.card.aliases)
-        counts = catalogue.counts(split)
-        unknown = {name: count for name, count in counts.items() if index.find(name) is None}
-        names = name_some(list(unknown))
-        if unknown == counts:
-            raise TpprError(f"The model knows no class of '{source}': {names}")
-        if unknown:
-            logger.warning("Left out, as the model has not learned them: %s", names)
-        return split.relabelled(index.labels(catalogue.class_names, untaught)), unknown
 
     def taught_digests(self, card: ModelCard) -> list[int]:
         """Of the images that this version of the model was taught, if it keeps them."""

@@ -3,22 +3,25 @@
 import torch
 from torch import Tensor
 
-from tppr.config.lessons import lesson_config
 from tppr.core.progress import Listener, Meter
 from tppr.federated.cells import Cells
 from tppr.federated.history import History
 from tppr.methods.ingredients.summing import StatisticsState
-from tppr.model.assembly import Federation
-from tppr.model.inference.predictor import Assessment, Predictor
+from tppr.model.inference.assessing import Assessment, each_of, inspector_of
+from tppr.model.inference.predictor import Predictor
 from tppr.statistics.sums import Statistics
 from tppr.storage.model_folder import read_part
 
 FOLDS = 4
 
 
-def doubt_of(logits: Tensor, label: int) -> float:
-    """The lead of the best other class over the given one."""
-    return float(torch.cat([logits[:label], logits[label + 1 :]]).max() - logits[label])
+def doubt_of(logits: Tensor, labels: list[int], multi_label: bool) -> float | None:
+    """The lead of the best other class over the given one, or the worst label's against itself."""
+    is_given = torch.isin(torch.arange(len(logits)), torch.tensor(labels))
+    if multi_label:
+        return float(logits.where(~is_given, -logits).max())
+    can_doubt = is_given.any() and len(logits) > 1
+    return float(logits[~is_given].max() - logits[is_given].max()) if can_doubt else None
 
 
 def without_their_own_labels(
@@ -39,7 +42,7 @@ def without_their_own_labels(
     originals = originals[labels[originals] >= 0]
     originals = originals[labels[originals].argsort(stable=True)]
 
-    model = Federation(lesson_config(card, {})[0], predictor.encoder).statistics_model
+    model = predictor.statistics_model
     assert model is not None  # only such a model records labels
     state = StatisticsState.from_tensors(read_part(predictor.folder, card, "state"))
     statistics, classes = state.statistics, len(card.class_names)
@@ -57,9 +60,10 @@ def without_their_own_labels(
             rest = history.cells - Cells.of(sites, its_labels, part)
             change = rest.contrasts_beside(history.cells, classes, state.contrasts.classes)
             fewer = statistics - part.spread(its_labels, statistics.classes)
-            classifier = model.solve(fewer, classes, state.contrasts + change)
+            head = model.head(fewer, card.class_names, state.contrasts + change)
             judged = rows[torch.isin(digests, digests[held])]
-            assessed = predictor.assess_features(features[judged], classifier)
+            inspector = inspector_of(card, head, predictor.encoder)
+            assessed = each_of(inspector.of_features(features[judged].to(head.weight.device)))
             opinions |= dict(zip(judged.tolist(), assessed, strict=True))
         meter.advance(1)
     return opinions

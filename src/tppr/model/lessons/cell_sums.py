@@ -41,9 +41,10 @@ def sum_by_cell(
     model: StatisticsModel,
     streams: Sequence[ImageStream],
     sites: Sequence[Tensor],
+    names: Sequence[str],
     checkpoint: Checkpoint | None = None,
 ) -> CellSums:
-    """`sites`, joined, has that of each image."""
+    """`sites`, joined, has that of each image. `names` are the model's for the labels."""
     labels = torch.cat([no_numbers(), *(stream.labels for stream in streams)])
     keys = torch.stack([labels == UNLABELLED, torch.cat([no_numbers(), *sites]), labels], dim=1)
     keys, rows = keys.unique(dim=0, return_inverse=True) if len(keys) else (keys, labels)
@@ -52,5 +53,6 @@ def sum_by_cell(
         for stream, its_rows in zip(streams, rows.split(list(map(len, streams))), strict=True)
     ]
     statistics_of = partial(Statistics.of, unlabelled=int(keys[:, 0].sum()))
-    summed = model.summed(parts, len(keys), checkpoint, statistics_of)
+    good = torch.isin(keys[:, 2], model.good_labels(names)).nonzero()[:, 0]
+    summed = model.summed(parts, len(keys), checkpoint, statistics_of, good)
     return CellSums(keys[:, 1], keys[:, 2], summed.statistics, summed.feature_hashes)

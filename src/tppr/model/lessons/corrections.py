@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from tppr.core.errors import TpprError, name_some
+from tppr.core.label_sets import labels_of
 from tppr.core.progress import Listener
 from tppr.core.text import count_of
 from tppr.data.names import ClassIndex, tidy
-from tppr.model.inference.inspection import ModelInfo, info
-from tppr.model.lessons.ledger import check_is_correctable, renamed
+from tppr.model.inference.description import ModelInfo, info
+from tppr.model.lessons.ledger import Moves, check_is_correctable, renamed, with_moves
 from tppr.model.lessons.opening import open_lesson
 from tppr.model.lessons.statistics_lesson import StatisticsLesson
 from tppr.model.lessons.taking_out import taught_among, without_images
@@ -30,10 +31,11 @@ def rename(model: StrPath, old: str, new: str) -> ModelInfo:
     new = _checked_name(new)
 
     def change(card: ModelCard) -> ModelCard:
-        (label,), names = _labels_of([old], card), card.class_names
+        (label,), names = _labels_of([old], card), card.labels
         if ClassIndex(names).find(new) not in (None, label):
             raise TpprError(f"The model already has a class '{new}'. To join the two, merge them.")
-        changed = renamed(card, [new if name == names[label] else name for name in names])
+        moves = {names[label]: new}
+        changed = renamed(card, with_moves(card, moves), moves)
         changed = corrected(changed, f"Renamed '{names[label]}' to '{new}'")
         return changed.model_copy(update={"previous": without_previous(card)})
 
@@ -46,12 +48,13 @@ def merge(
     """Make several classes one, as if they had been taught so. `into` may be a new name."""
     into = _checked_name(into)
     with _correcting(model, "merge classes", backbone) as (lesson, card):
-        known, labels = card.class_names, _labels_of(names, card)
+        known, labels = card.labels, _labels_of(names, card)
         if (target := ClassIndex(known).find(into)) is not None:
             labels = list(dict.fromkeys([*labels, target]))
         if len(labels) < 2:
             raise TpprError("A merge needs two classes. To change one's name, rename it.")
-        merged = [into if label in labels else name for label, name in enumerate(known)]
+        merged = {known[label]: into for label in labels}
+        _check_keeps_good(card, merged, "merged")
         lesson.correct(
             lesson.ledger.regrouped(merged), f"Merged {_quoted(labels, known)} into '{into}'"
         )
@@ -63,11 +66,14 @@ def drop(
 ) -> ModelInfo:
     """Take classes out of the model's answers, without their images."""
     with _correcting(model, "drop classes", backbone) as (lesson, card):
-        known, labels = card.class_names, _labels_of(names, card)
-        kept = [None if label in labels else name for label, name in enumerate(known)]
-        lesson.correct(lesson.ledger.regrouped(kept), f"Dropped {_quoted(labels, known)}")
+        known, labels = card.labels, _labels_of(names, card)
+        dropped = dict.fromkeys(known[label] for label in labels)
+        _check_keeps_good(card, dropped, "dropped")
+        lesson.correct(lesson.ledger.regrouped(dropped), f"Dropped {_quoted(labels, known)}")
     if card.privacy:
         logger.warning("The dropped classes' noisy sums stay in the model, and their budget spent.")
+    elif card.multi_label:
+        logger.info("Their images stay in the model, with any other labels that they have.")
     else:
         logger.warning(
             "The dropped images' statistics stay in the model, and still shape the other classes a "
@@ -120,8 +126,16 @@ def _correcting(
             lesson.teach_nothing()
 
 
+def _check_keeps_good(card: ModelCard, moves: Moves, verb: str) -> None:
+    if card.good in moves:
+        raise TpprError(
+            f"'{card.good}' is the good class, and cannot be {verb}: its patches' sums change "
+            "only with the images themselves. Give those to tppr learn --relabel, or tppr forget."
+        )
+
+
 def _labels_of(names: str | Sequence[str], card: ModelCard) -> list[int]:
-    index, names = ClassIndex(card.class_names), [names] if isinstance(names, str) else names
+    index, names = ClassIndex(card.labels), [names] if isinstance(names, str) else names
     if not names:
         raise TpprError("Name at least one class.")
     labels = []
@@ -137,6 +151,8 @@ def _labels_of(names: str | Sequence[str], card: ModelCard) -> list[int]:
 def _checked_name(name: str) -> str:
     if not tidy(name):
         raise TpprError("A class needs a name that is not empty.")
+    if labels_of(tidy(name)) != [tidy(name)]:
+        raise TpprError(f"'{name}' would be read as a combination of labels. Give another name.")
     return tidy(name)
 
 

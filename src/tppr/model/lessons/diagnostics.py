@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from tppr.core.errors import name_some
+from tppr.core.label_sets import all_labels
 from tppr.federated.task import Task
 from tppr.statistics.gaps import Gaps
 from tppr.statistics.sums import Statistics
@@ -33,6 +34,16 @@ def on_new_classes(statistics: Statistics, task: Task) -> Iterator[str]:
         yield (
             f"The new class '{names[known + new]}' is hard to tell from '{names[nearest[new]]}'. "
             "If they are one, see: tppr classes merge"
+        )
+
+
+def on_new_labels(task: Task) -> Iterator[str]:
+    known = all_labels(task.class_names[: task.known])
+    if known and (new := all_labels(task.class_names)[len(known) :]):
+        yield (
+            f"All images taught before count as lacking the new classes: {name_some(new)} If some "
+            "show one, give those again with all their labels, and --relabel (across hosts: tppr "
+            "site relabel)."
         )
 
 

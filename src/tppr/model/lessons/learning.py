@@ -10,9 +10,14 @@ from tppr.core.errors import TpprError
 from tppr.core.progress import Listener
 from tppr.data.sites import Sources, site_sources
 from tppr.data.sources import is_emptied
-from tppr.federated.new_images import SiteImages, new_images, read_sites, without_refiled
+from tppr.federated.new_images import (
+    SiteImages,
+    new_images,
+    read_sites,
+    without_refiled,
+)
 from tppr.model.forecast import announce_lesson_time
-from tppr.model.inference.inspection import ModelInfo, info
+from tppr.model.inference.description import ModelInfo, info
 from tppr.model.lessons.harm import MAX_DROP, harm_check
 from tppr.model.lessons.ledger import check_is_correctable
 from tppr.model.lessons.lesson import Lesson
@@ -36,6 +41,9 @@ def learn(
     sites: Sources,
     *,
     preset: str | None = None,
+    multi_label: bool = False,
+    good: str | None = None,
+    tiles: int | None = None,
     settings: Mapping[str, Any] | None = None,
     read: Mapping[str, Any] | None = None,
     relabel: bool = False,
@@ -52,7 +60,9 @@ def learn(
     """Teach the model in the folder `model`, new or not, one task: the images of `sites`.
 
     A site is called after its source, unless that is given as NAME=SOURCE, or in a mapping.
-    A new model takes the `preset` "fast", "default" or "best", under any `settings`.
+    A new model takes the `preset` "fast", "default" or "best", under any `settings`. With
+    `multi_label` its images may have several labels, or none; `good` names the class that is free
+    of defects; and it reads so many `tiles` along a picture's longer side.
     `read` settles an ambiguous layout of the sites. With `relabel`, images that were taught under
     another label move to their new one; `inexact` is as for `forget`. The lesson is refused if
     accuracy on the known classes of the source `check` would fall by more than `max_drop` points.
@@ -72,7 +82,16 @@ def learn(
         check_is_correctable(read_card(folder), "relabel images", by_image=True)
     if (groups is None) != (most_per_group is None):
         raise TpprError("--groups and --most-per-group need each other.")
-    flags = {**(settings or {}), **({"preset": preset} if preset else {})}
+    named = {
+        "preset": preset or None,
+        "multi_label": multi_label or None,
+        "good": good,
+        "tiles": tiles,
+    }
+    flags = {
+        **(settings or {}),
+        **{key: value for key, value in named.items() if value is not None},
+    }
     with workspace(folder) as work, ExitStack() as resources:
         terms = terms_of(find_card(folder), epsilon, delta, class_names)
         if terms and not terms.classes:
@@ -99,9 +118,8 @@ def learn(
         else:
             local = _plain_sites(lesson, found, relabel, inexact, progress)
         if local:
-            images = sum(local.images.values()) + local.unlabelled
             announce_lesson_time(
-                lesson.federation, local.task, images, max(len(found), len(sources))
+                lesson.federation, local.task, local.passes, max(len(found), len(sources))
             )
             lesson.teach(local, progress, approve)
         else:

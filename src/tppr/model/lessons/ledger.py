@@ -1,7 +1,7 @@
 """A model as it is edited: its statistics, its images' labels and its card change together."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tppr.core.errors import TpprError
-from tppr.data.names import name_key
+from tppr.core.label_sets import combination, labels_of
+from tppr.data.names import ClassIndex, name_key
 from tppr.data.sites import site_number
 from tppr.federated.cells import UNKNOWN, UNLABELLED, Cells, rows_of
 from tppr.federated.history import History
@@ -17,6 +18,9 @@ from tppr.methods import is_correctable
 from tppr.statistics.contrasts import Contrasts
 from tppr.statistics.sums import Statistics
 from tppr.storage.model_folder import ModelCard, TaskCard, check_is_full
+
+Moves = Mapping[str, str | None]
+"""For some of a model's classes or labels, a new name, or None to drop it."""
 
 
 def check_is_correctable(
@@ -59,13 +63,14 @@ class Ledger:
         card = self.card.model_copy(update={"tasks": tasks, "sites": sites})
         change = history.cells.contrasts_beside(before, len(names), self.contrasts.classes)
         fewer = type(self)(card, self.statistics - part, self.contrasts + change, history)
-        return fewer.regrouped(names)
+        return fewer.regrouped({})
 
-    def regrouped(self, names: Sequence[str | None]) -> Self:
-        """Give each class a name, or None to drop it. Classes that get the same name merge."""
+    def regrouped(self, moves: Moves) -> Self:
+        """Classes that get the same name merge, and those without images go."""
+        names = with_moves(self.card, moves)
         filled = self.statistics.counts.nonzero()[:, 0].tolist()
         name_of = {row: name for row in filled if row < len(names) and (name := names[row])}
-        card = renamed(self.card, [name_of.get(row) for row in range(len(names))])
+        card = renamed(self.card, [name_of.get(row) for row in range(len(names))], moves)
         label_of = {name: label for label, name in enumerate(card.class_names)}
         dropped = [row for row in filled if row not in name_of]
         labels = torch.full((self.statistics.classes,), UNKNOWN)
@@ -101,8 +106,17 @@ def _without_emptied(card: ModelCard, before: Cells, after: Cells) -> dict[str, 
     }
 
 
-def renamed(card: ModelCard, names: Sequence[str | None]) -> ModelCard:
-    """A class stays in the task of the first that gets its name. Its old name leads to the new."""
+def with_moves(card: ModelCard, moves: Moves) -> list[str | None]:
+    """The name that each of its classes gets. A combination stays, whatever labels it loses."""
+    if not card.multi_label:
+        return [moves.get(name, name) for name in card.class_names]
+    moved = ((moves.get(old, old) for old in labels_of(name)) for name in card.class_names)
+    index = ClassIndex(warn=lambda _: None)
+    return [index.names[index.add(combination(filter(None, labels)))] for labels in moved]
+
+
+def renamed(card: ModelCard, names: Sequence[str | None], moves: Moves) -> ModelCard:
+    """A class stays in the task of the first that gets its name. Old names lead to the new."""
     new_name, placed, tasks = dict(zip(card.class_names, names, strict=True)), set[str](), []
     for task in card.tasks:
         classes = dict.fromkeys(filter(None, map(new_name.get, task.classes)))
@@ -113,14 +127,19 @@ def renamed(card: ModelCard, names: Sequence[str | None]) -> ModelCard:
         added = [name for name in classes if name not in placed]
         tasks.append(task.model_copy(update={"classes": added, "images": dict(images)}))
         placed.update(added)
-    leads_to = {old: new_name[current] for old, current in card.aliases.items()} | new_name
-    taken = set(map(name_key, placed))
-    aliases = {old: name for old, name in leads_to.items() if name and name_key(old) not in taken}
+    leads_to = {old: moves.get(now, now) for old, now in card.aliases.items()} | dict(moves)
+    left = {label for name in placed for label in card.labels_of(name)}
+    taken = set(map(name_key, left))
+    aliases = {
+        old: new for old, new in leads_to.items() if new in left and name_key(old) not in taken
+    }
     sites = {
         site: sorted(set(filter(None, map(new_name.get, taught))))
         for site, taught in card.sites.items()
     }
-    return card.model_copy(update={"tasks": tasks, "aliases": aliases, "sites": sites})
+    good = card.good and moves.get(card.good, card.good)
+    changes = {"tasks": tasks, "aliases": aliases, "sites": sites, "good": good}
+    return card.model_copy(update=changes)
 
 
 def with_fewer_images(tasks: list[TaskCard], lost: Counter[str]) -> list[TaskCard]:

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tppr.core.errors import TpprError
+from tppr.core.label_sets import all_labels
 from tppr.core.progress import Listener
 from tppr.core.records import Record
 from tppr.data.catalogue import Entries
@@ -19,6 +20,7 @@ from tppr.federated.cells import UNLABELLED
 from tppr.federated.history import History
 from tppr.federated.task import Task
 from tppr.model.assembly import Federation
+from tppr.model.inference.description import on_what_is_missing
 from tppr.model.lessons.sites import Sites
 from tppr.model.lessons.workspace import CHECKPOINT
 from tppr.nn.heads.classifier import Classifier
@@ -56,7 +58,7 @@ class Lesson(ABC):
         self.erases = False
         """Whether it takes out images for good, so that no earlier version may be kept."""
         self.classes_by_site = self.stored.sites if self.stored else {}
-        self._kept = KeptPictures(self.setup.image_size)
+        self._kept = KeptPictures()
         if self.stored:
             verify(self.folder, self.stored)
             self.federation.encoder.check_is_that_of(self.stored)
@@ -102,8 +104,7 @@ class Lesson(ABC):
 
     def read(self, source: str, entries: Entries, listener: Listener | None) -> ImageStream:
         """As the model sees them."""
-        side, window = self.setup.image_size, self.setup.window
-        return read_stream(source, entries, side, window, self._kept, listener)
+        return read_stream(source, entries, self.setup.framing, self._kept, listener)
 
     def job(self, task: Task, *images: object) -> str:
         """A hash of the model, its settings, and what identifies the sites' images."""
@@ -130,7 +131,9 @@ class Lesson(ABC):
             return
         what = f"{sum(sites.images.values()) or 'the new'} images"
         what = "the noisy sums" if self.privacy else what
-        classes, new = len(sites.task.current), sites.task.classes - sites.task.known
+        names, apart = sites.task.class_names, all_labels if self.setup.multi_label else list
+        classes = len(apart(names[label] for label in sites.task.current))
+        new = len(apart(names)) - len(apart(self.known))
         logger.info("Teaching %s of %d classes, %d of them new.", what, classes, new)
 
     def _save(
@@ -141,8 +144,10 @@ class Lesson(ABC):
         history: History,
         approve: Approval | None = None,
     ) -> None:
+        point = self.card and self.card.operating_point
         card = self.federation.card(
             tasks,
+            operating_point=point and point.model_copy(update={"outdated": True}),
             temperature=history.calibration.temperature(),
             preset=self.preset,
             privacy=self.privacy,
@@ -151,12 +156,16 @@ class Lesson(ABC):
             sites=self.classes_by_site,
             previous=None if self.erases else self.stored and without_previous(self.stored),
         )
+        if card.good and (label := ClassIndex(card.labels).find(card.good)) is not None:
+            card.good = card.labels[label]
         if approve:
             approve(classifier, card)
         stored = self.federation.stored(state)
         save_model(
             self.folder, card, {"classifier": classifier, "state": stored, "history": history}
         )
+        for warning in on_what_is_missing(card):
+            logger.warning("%s", warning)
 
 
 def task_card(sites: Sites, counts: dict[int, int]) -> TaskCard:

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 
 from tppr.data.sites import site_number
+from tppr.data.streams import views_in
 from tppr.federated.cells import Cells
 from tppr.federated.history import History
 from tppr.federated.new_images import NewImages, Split, splits
@@ -27,12 +28,12 @@ logger = logging.getLogger(__name__)
 
 class LocalSites:
     correcting: Sequence[str] = ()
-    keeps_unlabelled, unlabelled = False, 0
+    keeps_unlabelled = False
 
     def __init__(self, lesson: Lesson, new: NewImages, names: Sequence[str]) -> None:
         self._lesson, self._streams, self._names = lesson, new.sites, names
         self._unlabelled, self.emptied = new.unlabelled, dict[str, list[str]]()
-        self.unlabelled = sum(map(len, new.unlabelled.values()))
+        self.passes = sum(map(views_in, [*new.sites.values(), *new.unlabelled.values()]))
         self.images, self.numbers = new.images_by_label(), list[int]()
         self.task = lesson.task(new.class_names, set(self.images))
         labels = [(site, stream.labels.tolist()) for site, stream in new.sites.items()]
@@ -57,7 +58,7 @@ class LocalSites:
             for stream, place in zip(streams, places, strict=True)
         ]
         checkpoint = Checkpoint(lesson.checkpoints / self.job)
-        summed = sum_by_cell(model, streams, sites, checkpoint)
+        summed = sum_by_cell(model, streams, sites, task.class_names, checkpoint)
         numbers = torch.tensor(list(map(site_number, self._names)))
         self.taught = History(
             torch.cat(list(map(recorded_digests, streams))),

@@ -82,6 +82,7 @@ class PrivateSites(LocalSites):
         self.job = lesson.job(self.task, sorted(site.question for site in sites))
         counts = map(sum, zip(*(site.counts for site in sites), strict=True))
         self.images = dict(zip(map(labels.__getitem__, sites[0].classes), counts, strict=True))
+        self.passes = sum(self.images.values())
         self.taught, self.numbers, self.classes_by_site, self.emptied = History(), [], {}, {}
         if not any(site.repeats for site in sites):
             needed = images_needed(terms.budget, len(sites), sites[0].images_per_unit)

@@ -28,10 +28,10 @@ class Sites(Protocol):
     """What each one brings. Empty under a privacy budget, which hides that."""
     emptied: dict[str, list[str]]
     """The classes of which a site takes its last images out."""
-    unlabelled: int
-    """How many such images they add here. Sites on other hosts do not tell."""
+    passes: int
+    """Of the encoder in this process, for statistics."""
     keeps_unlabelled: bool
-    """Whether a site on another host files a row of those under this lesson."""
+    """Whether a site on another host files a row of unlabelled images under this lesson."""
     correcting: Sequence[str]
     """The sites whose statistics also take images out."""
 

@@ -8,16 +8,17 @@ from datetime import UTC, datetime
 
 import torch
 
-from tppr.core.errors import TpprError
+from tppr.core.errors import TpprError, name_some
+from tppr.core.label_sets import MOST_COMBINATIONS, all_labels
 from tppr.core.progress import Listener, Meter
 from tppr.federated.cells import UNLABELLED, rows_of
+from tppr.federated.task import Task
 from tppr.methods.ingredients.summing import StatisticsModel, StatisticsState
-from tppr.model.lessons.diagnostics import on_new_classes
+from tppr.model.lessons.diagnostics import on_new_classes, on_new_labels
 from tppr.model.lessons.ledger import Ledger, with_fewer_images
 from tppr.model.lessons.lesson import Approval, Lesson, task_card
 from tppr.model.lessons.sites import Sites
 from tppr.statistics.contrasts import Contrasts
-from tppr.statistics.sums import Statistics
 from tppr.storage.files import backdate
 from tppr.storage.model_folder import TaskCard, corrected, read_part
 
@@ -32,7 +33,7 @@ class StatisticsLesson(Lesson):
         super().__post_init__()
         self._began = datetime.now(UTC)
         """Dates a lesson under a budget, whose end would show how many images it had."""
-        self.statistics = Statistics.empty(self.model.width, noisy=bool(self.privacy))
+        self.statistics = self.model.empty(noisy=bool(self.privacy))
         """The model's classes, then the dropped ones."""
         self.contrasts = Contrasts()
         if self.stored:
@@ -58,8 +59,9 @@ class StatisticsLesson(Lesson):
         return self._solve_and_save(self.tasks)
 
     def teach(self, sites: Sites, listener: Listener | None, approve: Approval | None) -> None:
+        self._check_purpose(sites.task)
         self._announce(sites)
-        task, images = sites.task, sum(sites.images.values()) + sites.unlabelled
+        task, images = sites.task, sites.passes
         rows = self.statistics.classes + task.classes - task.known
         # Before any budget is spent, since it refuses a model that has no room for more noise.
         places = [*range(task.known), *range(task.classes, rows)]
@@ -86,9 +88,25 @@ class StatisticsLesson(Lesson):
         self._solve_and_save(tasks, approve)
         if self.privacy:
             backdate(self.folder, self._began.timestamp())
+        elif self.setup.multi_label:
+            for warning in on_new_labels(task):
+                logger.warning("%s", warning)
         else:
             for warning in on_new_classes(total.rows(slice(task.classes)), task):
                 logger.warning("%s", warning)
+
+    def _check_purpose(self, task: Task) -> None:
+        names, good = task.class_names, self.setup.good
+        if good and not self.card and not len(self.model.good_labels(names)):
+            raise TpprError(
+                f"--good names '{good}', but the first lesson has no image of that class. "
+                f"It has: {name_some(all_labels(names), 20)}"
+            )
+        if self.setup.multi_label and len(names) > MOST_COMBINATIONS:
+            raise TpprError(
+                f"These labels come in {len(names):,} combinations, and a model keeps the sums of "
+                f"{MOST_COMBINATIONS:,}. Teach groups of labels to separate models."
+            )
 
     def _take_in_corrections(
         self, tasks: list[TaskCard], counts: dict[int, int], sites: Sequence[str]
@@ -98,12 +116,13 @@ class StatisticsLesson(Lesson):
         changes = {"tasks": with_fewer_images(tasks, +lost), "sites": self.classes_by_site}
         card = self.ledger.card.model_copy(update=changes)
         what = f"Forgot or moved images for {', '.join(map(repr, sites))}"
-        self.correct(replace(self.ledger, card=card).regrouped(card.class_names), what, erases=True)
+        self.correct(replace(self.ledger, card=card).regrouped({}), what, erases=True)
         return self.tasks
 
     def _solve_and_save(self, tasks: list[TaskCard], approve: Approval | None = None) -> None:
-        if not (classes := sum(len(task.classes) for task in tasks)):
+        names = [name for task in tasks for name in task.classes]
+        if not (all_labels(names) if self.setup.multi_label else names):
             raise TpprError("That would leave the model with no class. Delete its folder instead.")
-        classifier = self.model.solve(self.statistics, classes, self.contrasts)
+        classifier = self.model.classifier(self.statistics, names, self.contrasts)
         state = StatisticsState(self.statistics, self.contrasts)
         self._save(state, classifier, tasks, self.history, approve)

@@ -13,7 +13,7 @@ from tppr.core.progress import Listener, Meter
 from tppr.core.text import count_of
 from tppr.data.sites import site_number
 from tppr.data.sources import list_every_image
-from tppr.data.streams import ImageStream, each_once
+from tppr.data.streams import ImageStream, each_once, views_in
 from tppr.federated.cells import UNKNOWN, Cells
 from tppr.federated.history import History
 from tppr.federated.new_images import SiteImages
@@ -96,7 +96,7 @@ def without_images(
             f"{unlabelled} of these images were taught in a run or a lesson that recorded no "
             "labels, so they cannot be taken out. The model is as it was."
         )
-    meter = Meter(len(digests), listener, activity="Taking images out")
+    meter = Meter(sum(map(views_in, streams)), listener, activity="Taking images out")
     hashed, unhashed, rows = list[ImageStream](), list[ImageStream](), ledger.statistics.classes
     for stream in streams:
         taught = history.of(recorded_digests(stream))
@@ -105,7 +105,7 @@ def without_images(
         unhashed.append(replace(stream, labels=ledger.rows_of(taught.labels))[~has_hash])
     with lesson.federation.encoder.register_forward_hook(meter.count_passes):
         taught = history.of(torch.cat(list(map(recorded_digests, hashed))))
-        summed = sum_by_cell(lesson.model, hashed, [taught.sites])
+        summed = sum_by_cell(lesson.model, hashed, [taught.sites], lesson.known)
         check_features(summed.feature_hashes, taught, inexact)
         older = lesson.model.summed(unhashed, rows, statistics_of=_unrounded)
     labels, by_cell = summed.labelled()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tppr.core.errors import TpprError
-from tppr.model.inference.inspection import ModelInfo, info_of
+from tppr.model.inference.description import ModelInfo, info_of
 from tppr.model.lessons.workspace import workspace
 from tppr.storage.files import StrPath
 from tppr.storage.model_folder import ModelCard, read_card, replace_card, verify, without_previous

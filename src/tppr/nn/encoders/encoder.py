@@ -18,7 +18,7 @@ from tppr.core.errors import TpprError
 from tppr.core.records import Tensors
 from tppr.core.seeding import torch_stream
 from tppr.data.transforms import resize, to_float
-from tppr.nn.encoders.readout import Readout, Tap
+from tppr.nn.encoders.readout import PATCHES, Readout, Tap
 from tppr.nn.encoders.workers import on_single_threads, threads_on
 from tppr.storage.model_folder import BackboneCard, EncoderInput, ModelCard
 
@@ -97,7 +97,7 @@ class Encoder(nn.Module, ABC):
 
     def width_of(self, readout: Readout) -> int:
         if lacking := [tap for tap in readout if tap not in self.taps]:
-            poolings = " or ".join(sorted({tap.pooling for tap in self.taps}))
+            poolings = " or ".join(sorted({tap.pooling for tap in self.taps} - {PATCHES}))
             raise TpprError(
                 f"'{self.name}' has no '{lacking[0]}' to read out. "
                 f"Give {poolings}, and a depth from 1 to {self.depth}."

@@ -7,9 +7,11 @@ import torch
 from pydantic import AfterValidator
 from torch import Tensor
 
-Pooling = Literal["class", "mean", "spread"]
-"""The class token; or over all positions of the image, the mean or the standard deviation."""
+Pooling = Literal["class", "mean", "spread", "patches"]
+"""The class token; or over all positions of the image, the mean or the standard deviation; or all
+of them in a row, which no setting can ask for."""
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
+PATCHES: Pooling = "patches"
 
 
 class Tap(NamedTuple):
@@ -26,6 +28,8 @@ Readout = tuple[Tap, ...]
 
 
 def pooled(patches_BTD: Tensor, pooling: Pooling) -> Tensor:
+    if pooling == PATCHES:
+        return patches_BTD.flatten(1)
     return patches_BTD.mean(1) if pooling == "mean" else patches_BTD.std(1, correction=0)
 
 

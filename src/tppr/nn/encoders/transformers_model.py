@@ -14,7 +14,7 @@ from torch import Tensor
 from tppr.core.errors import TpprError
 from tppr.nn.encoders.encoder import Encoder, PixelStatistics
 from tppr.nn.encoders.files import hash_files, locate_checkpoint, using_transformers
-from tppr.nn.encoders.readout import Readout, Tap, pooled
+from tppr.nn.encoders.readout import PATCHES, Readout, Tap, pooled
 
 _USUAL_SIDE = 224
 
@@ -103,6 +103,7 @@ class TransformersEncoder(Encoder):
                     taps[Tap("class", depth)] = state.shape[-1]
                 width = state.shape[1 if is_map else -1]
                 taps |= {Tap("mean", depth): width, Tap("spread", depth): width}
+                taps[Tap(PATCHES, depth)] = self._pool(state, Tap(PATCHES, depth)).numel()
             self.taps = taps
             usual = getattr(output, "pooler_output", None) if pooler_is_trained else None
             last = next(tap for tap in taps if tap.depth == self.depth)

@@ -19,7 +19,7 @@ from tppr.core import flops
 from tppr.core.errors import TpprError
 from tppr.core.records import Tensors
 from tppr.nn.encoders.encoder import PARAMS, Encoder, frozen
-from tppr.nn.encoders.readout import POOLINGS, Readout, Tap, pooled
+from tppr.nn.encoders.readout import PATCHES, POOLINGS, Readout, Tap, pooled
 from tppr.nn.encoders.vit_block import PromptedBlock
 from tppr.nn.encoders.vit_checkpoint import Pretrained
 from tppr.nn.encoders.vit_params import Kind, by_set, pooled_prompts
@@ -39,11 +39,14 @@ class PromptedViT(Encoder):
         super().__init__(pretrained.name, pretrained.sha256, image_size, dtype, pretrained.pixels)
         self.width, _, self.patch_size, _ = pretrained.patches.weight.shape
         self.depth, self.norm_eps = len(pretrained.blocks), pretrained.norm_eps
-        depths = range(1, self.depth + 1)
-        self.taps = {Tap(pooling, depth): self.width for depth in depths for pooling in POOLINGS}
         self.usual_readout: Readout = (Tap("class", self.depth),)
         self.grid, remainder = divmod(image_size, self.patch_size)
         self.tokens = self.grid**2 + 1
+        self.taps = {
+            Tap(pooling, depth): self.width * (self.grid**2 if pooling == PATCHES else 1)
+            for depth in range(1, self.depth + 1)
+            for pooling in POOLINGS
+        }
         if remainder:
             below = max(self.grid, 1) * self.patch_size
             raise TpprError(

@@ -14,12 +14,12 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from tppr.core.onnx_runtime import onnxruntime
-from tppr.nn.encoders.readout import Readout, Tap
+from tppr.nn.encoders.readout import PATCHES, Readout, Tap
 from tppr.nn.encoders.vit import PromptedViT
 from tppr.nn.encoders.vit_block import PromptedBlock
 from tppr.nn.encoders.workers import on_single_threads
 
-INPUT, FEATURES = "pixel_values", "features"
+INPUT, FEATURES, VIEWS = "pixel_values", "features", "views"
 OPSET = 20
 _IR_VERSION = 10
 
@@ -60,18 +60,27 @@ class Int8ViT(PromptedViT):
         return {}
 
 
-def int8_graph(vit: PromptedViT, readout: Readout) -> ModelProto:
-    """From prepared images (batch, 3, size, size) to features (batch, width of the readout)."""
+def int8_graph(vit: PromptedViT, readout: Readout, by_views: bool = False) -> ModelProto:
+    """From prepared images (batch, 3, size, size) to features (batch, width of the readout).
+
+    `by_views` gives both a second dimension.
+    """
     readout = readout or vit.usual_readout
     writer, read = _VitWriter(vit), dict[Tap, str]()
-    tokens = writer.embed(INPUT)
+    image, width = [3, vit.image_size, vit.image_size], vit.width_of(readout)
+    tokens = writer.embed(writer.op("Reshape", INPUT, [-1, *image]))
     for depth, block in enumerate(islice(vit.blocks, max(tap.depth for tap in readout)), 1):
         tokens = writer.block(tokens, block)
         read |= {tap: writer.pool(tokens, tap) for tap in readout if tap.depth == depth}
-    writer.append("Concat", [read[tap] for tap in readout], [FEATURES], axis=1)
+    flat, rows = (
+        writer.op("Concat", *map(read.get, readout), axis=1),
+        ["batch", VIEWS][: 1 + by_views],
+    )
+    shape = writer.op("Concat", writer.op("Shape", INPUT, end=len(rows)), [width], axis=0)
+    writer.append("Reshape", [flat, shape], [FEATURES])
     graph, describe = writer.model.graph, helper.make_tensor_value_info
-    graph.input.append(describe(INPUT, TensorProto.FLOAT, ["batch", 3, *[vit.image_size] * 2]))
-    graph.output.append(describe(FEATURES, TensorProto.FLOAT, ["batch", vit.width_of(readout)]))
+    graph.input.append(describe(INPUT, TensorProto.FLOAT, [*rows, *image]))
+    graph.output.append(describe(FEATURES, TensorProto.FLOAT, [*rows, width]))
     return writer.model
 
 
@@ -88,7 +97,7 @@ class _VitWriter:
         )
 
     def embed(self, images: str) -> str:
-        vit, op = self._vit, self._op
+        vit, op = self._vit, self.op
         images = self._on_levels(images)
         cut = op("Reshape", images, [0, 3, vit.grid, vit.patch_size, vit.grid, vit.patch_size])
         patches = op("Reshape", op("Transpose", cut, perm=[0, 2, 4, 1, 3, 5]), [0, vit.grid**2, -1])
@@ -97,7 +106,7 @@ class _VitWriter:
         return op("Reshape", op("Add", tokens, offsets), [-1, vit.width])
 
     def block(self, tokens: str, block: PromptedBlock) -> str:
-        vit, op = self._vit, self._op
+        vit, op = self._vit, self.op
         head_width = block.width // block.heads
         scale = torch.ones(3 * block.width)
         scale[: block.width] = head_width**-0.5
@@ -118,13 +127,15 @@ class _VitWriter:
         return op("Add", tokens, op("Add", contracted, block.contract_bias))
 
     def pool(self, tokens: str, tap: Tap) -> str:
-        vit, op = self._vit, self._op
+        vit, op = self._vit, self.op
         by_image = op("Reshape", tokens, [-1, vit.tokens, vit.width])
         start, end = (0, 1) if tap.pooling == "class" else (1, vit.tokens)
         chosen = op("Slice", by_image, [start], [end], [1])
         normed = op(
             "LayerNormalization", chosen, vit.final_gain, vit.final_bias, epsilon=vit.norm_eps
         )
+        if tap.pooling == PATCHES:
+            return op("Flatten", normed)
         if tap.pooling != "spread":
             return op("ReduceMean", normed, [1], keepdims=0)
         centred = op("Sub", normed, op("ReduceMean", normed, [1]))
@@ -132,19 +143,19 @@ class _VitWriter:
 
     def _on_levels(self, images: str) -> str:
         """Rounding magnifies the last bit, in which two ways to standardise a picture differ."""
-        op, scale, shift = self._op, 255 * self._vit.pixel_std, 255 * self._vit.pixel_mean
+        op, scale, shift = self.op, 255 * self._vit.pixel_std, 255 * self._vit.pixel_mean
         levels = op("Round", op("Add", op("Mul", images, scale), shift))
         return op("Div", op("Sub", levels, shift), scale)
 
     def _normed(self, tokens: str, weight: Tensor) -> tuple[str, Tensor]:
         """The norm's gain takes over the sizes of the weight's rows, so that all round alike."""
         sizes = weight.square().mean(1).sqrt().clamp(min=_TINY)
-        normed = self._op("LayerNormalization", tokens, sizes, epsilon=self._vit.norm_eps)
+        normed = self.op("LayerNormalization", tokens, sizes, epsilon=self._vit.norm_eps)
         return normed, weight / sizes[:, None]
 
     def _product(self, tokens: str, weight: Tensor) -> str:
         """Each token has its own scale, so no image's result depends on its batch."""
-        op = self._op
+        op = self.op
         steps = weight.abs().amax(0).clamp(min=_TINY) / _LARGEST_WEIGHT
         largest = op("Max", op("ReduceMax", op("Abs", tokens), [1]), np.float32(_TINY))
         step, zero = np.float32(1 / _LARGEST_ACTIVATION), np.uint8(128)
@@ -158,7 +169,7 @@ class _VitWriter:
     def append(self, kind: str, inputs: list[str], outputs: list[str], **attributes: Any) -> None:
         self.model.graph.node.append(helper.make_node(kind, inputs, outputs, **attributes))
 
-    def _op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
         """An input that is not a name becomes a constant."""
         names = [given if isinstance(given, str) else self._constant(given) for given in inputs]
         self.append(kind, names, [result := next(self._names)], **attributes)

@@ -13,6 +13,17 @@ from tppr.nn.encoders.readout import POOLINGS, Readout, Tap, readout_as_tensor
 
 
 @dataclass(frozen=True)
+class Inspection(Record):
+    """What a model needs for heat maps, tiles and a good class."""
+
+    map_weight: Tensor
+    """(N, D) A head of its own on each block of the feature."""
+    tile_depth: Tensor
+    normality: Tensors = field(default_factory=dict)
+    """Those of a `Normality`, or none."""
+
+
+@dataclass(frozen=True)
 class Classifier(Record):
     """Shapes: U blocks, L prompts, D width, M random features (else D), N classes."""
 
@@ -34,6 +45,8 @@ class Classifier(Record):
     """The `readout`, as it is stored."""
     familiarity: Tensors = field(default_factory=dict)
     """Those of a `Familiarity`, or none."""
+    inspection: Tensors = field(default_factory=dict)
+    """Those of an `Inspection`, or none."""
 
     @cached_property
     def readout(self) -> Readout:

@@ -1,6 +1,7 @@
 """What a model knows, and since when."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
@@ -40,6 +41,15 @@ class Privacy:
 
 
 @dataclass(frozen=True)
+class OperatingPoint:
+    threshold: float
+    """The least defect score that is rejected."""
+    miss_at_most: float
+    outdated: bool
+    """Whether the model has changed since it was set."""
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     method: str
     backbone: str
@@ -56,6 +66,10 @@ class ModelInfo:
     """Such a model holds no statistics, and can neither learn nor be corrected."""
     untested: list[dict[str, str]]
     """Each `class` and `site` of which the model has no labelled image, though it knows both."""
+    multi_label: bool
+    good: str | None
+    tiles: int
+    operating_point: OperatingPoint | None
 
 
 def info(model: StrPath) -> ModelInfo:
@@ -70,19 +84,25 @@ def info_as_json(described: ModelInfo) -> dict[str, Any]:
 
 
 def info_of(card: ModelCard) -> ModelInfo:
-    images: Counter[str] = Counter()
-    for task in card.tasks:
-        images.update(task.images)
-    taught = {site: set(names) for site, names in sorted(card.sites.items())}
-    sites = {name: [site for site in taught if name in taught[site]] for name in card.class_names}
+    images, lessons = Counter[str](), dict[str, int]()
+    for number, task in enumerate(card.tasks, 1):
+        for name in task.classes:
+            lessons |= {label: number for label in card.labels_of(name) if label not in lessons}
+        for name, count in task.images.items():
+            images.update(dict.fromkeys(card.labels_of(name), count))
+    taught = {
+        site: {label for name in names for label in card.labels_of(name)}
+        for site, names in sorted(card.sites.items())
+    }
+    sites = {name: [site for site in taught if name in taught[site]] for name in lessons}
+    point = card.operating_point
     return ModelInfo(
         method=card.method,
         backbone=card.backbone.name,
         image_size=card.preprocessing.image_size,
         classes=[
-            ClassInfo(name, number, task.learned_at, images[name], sites[name])
-            for number, task in enumerate(card.tasks, 1)
-            for name in task.classes
+            ClassInfo(name, number, card.tasks[number - 1].learned_at, images[name], sites[name])
+            for name, number in lessons.items()
         ],
         tasks=len(card.tasks),
         calibrated=card.temperature is not None,
@@ -94,8 +114,28 @@ def info_of(card: ModelCard) -> ModelInfo:
         predict_only=card.predict_only,
         untested=[
             {"class": name, "site": site}
-            for name in card.class_names
+            for name in lessons
             for site in taught
             if sites[name] and name not in taught[site]
         ],
+        multi_label=card.multi_label,
+        good=card.good,
+        tiles=card.preprocessing.tiles,
+        operating_point=OperatingPoint(**point.model_dump()) if point else None,
     )
+
+
+def on_what_is_missing(card: ModelCard) -> Iterator[str]:
+    """Before its answers can be relied on."""
+    if card.good and card.good not in card.labels:
+        yield f"The model has no image of its good class '{card.good}', so it rejects every image."
+    if len(card.class_names) == 1 and not card.good:
+        yield (
+            f"A model of one class has nothing to tell '{card.class_names[0]}' from. If those are "
+            "good parts, teach a new model with --good and that name, to reject all else."
+        )
+    if (point := card.operating_point) and point.outdated:
+        yield (
+            f"The operating point is outdated: the model has changed since it was set to miss at "
+            f"most {point.miss_at_most:g} %. Set it again, with: tppr threshold"
+        )

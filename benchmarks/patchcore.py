@@ -34,7 +34,7 @@ def measured(split: Split, good: str) -> str:
     started, patchcore = time.monotonic(), Patchcore()
     model = patchcore.model.train()
     passed([row.path for row in split.train if row.label == good])
-    model.subsample_embedding(patchcore.coreset_sampling_ratio)
+    model.subsample_embedding(sampling_ratio=patchcore.coreset_sampling_ratio)
     learned, model = time.monotonic(), model.eval()
     scores = torch.cat([found.pred_score for found in passed([row.path for row in split.test])])
     each, size = (time.monotonic() - learned) / len(split.test), model.memory_bank.nbytes / 1e6

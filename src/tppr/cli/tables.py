@@ -153,6 +153,8 @@ def check_summary(reports: "list[tppr.SourceCheck]") -> Iterator[RenderableType]
 
 def scores_headline(scores: "Scores") -> str:
     lines = [_on_defects(scores.defect_detection)] if scores.defect_detection else []
+    if _is_of_good_alone(scores):
+        return lines[0]
     right = "Accuracy"
     if scores.mean_average_precision is not None:
         right = "All labels right"
@@ -166,6 +168,12 @@ def scores_headline(scores: "Scores") -> str:
         f"Balanced accuracy: {scores.balanced_accuracy:.1f} %"
     )
     return "\n".join(lines)
+
+
+def _is_of_good_alone(scores: "Scores") -> bool:
+    """Its accuracy then says nothing that the false alarms do not."""
+    found = scores.defect_detection
+    return found is not None and found.good_images == scores.images and not scores.confusions
 
 
 def _on_defects(found: "DefectDetection") -> str:
@@ -191,6 +199,9 @@ def threshold_summary(found: "tppr.Threshold") -> str:
 
 
 def scores_tables(scores: "Scores", per_site: Mapping[str, "Scores"]) -> Iterator[Table]:
+    yield from _on_defects_by_site(per_site)
+    if _is_of_good_alone(scores):
+        return
     headers = ["Class", "Images", "Accuracy (%)", "At 95 %", "Precision (%)", "Average precision"]
     by_class = (
         (name, s.images, s.accuracy, _between(s.interval), s.precision, s.average_precision)
@@ -220,6 +231,16 @@ def scores_tables(scores: "Scores", per_site: Mapping[str, "Scores"]) -> Iterato
         yield _table(["Class", "Taken for", "Images"], mistakes, left=2)
 
 
+def _on_defects_by_site(per_site: Mapping[str, "Scores"]) -> Iterator[Table]:
+    rows = [
+        (name, found.defects, found.misses, found.good_images, found.false_alarms)
+        for name, site in per_site.items()
+        if (found := site.defect_detection)
+    ]
+    if len(rows) > 1:
+        yield _table(["Site", "Defects", "Misses (%)", "Good images", "False alarms (%)"], rows)
+
+
 def _between(interval: Interval) -> str:
     return "{:.0f} to {:.0f}".format(*interval)
 
@@ -230,6 +251,8 @@ def _of_images(site: "Scores", name: str) -> str | None:
 
 
 def evaluation_summary(result: "tppr.Evaluation") -> Group:
+    if _is_of_good_alone(result):
+        return Group(Text(scores_headline(result)), *scores_tables(result, result.per_site))
     headline = f"{scores_headline(result)}   Calibration error: {result.calibration_error:.3f}"
     if found := result.unknown_detection:
         headline += (

@@ -126,7 +126,7 @@ class Checker:
             *catalogue.notes.warnings,
             *_on_what_is_not_taught(catalogue, counts),
             *self._on_names(all_labels(counts)),
-            *_on_copies(self._train, self._test),
+            *_on_copies(self._train, self._test, self._options.multi_label),
             *remarks.warnings(),
             *self._on_ranges(source, remarks.ranges),
         ]
@@ -223,7 +223,7 @@ class _Pool:
         return f"{entry.name} ({names[entry.label]})"
 
 
-def _on_copies(train: _Pool, test: _Pool) -> Iterator[str]:
+def _on_copies(train: _Pool, test: _Pool, multi_label: bool) -> Iterator[str]:
     """On the copies that the last source brings, of its own images or of the earlier sources'."""
     firsts = first_rows(train.digests)
     is_copy = train.is_new & (firsts != np.arange(len(firsts)))
@@ -234,7 +234,8 @@ def _on_copies(train: _Pool, test: _Pool) -> Iterator[str]:
         lambda row: f"{train.show(row)} = {train.show(firsts[row])}",
     )
     yield from _warning(
-        "The same image under two labels, of which the first is taught without --multi-label",
+        "The same image under two labels, of which the first is taught"
+        + " without --multi-label" * (not multi_label),
         is_copy & conflicts,
         lambda row: f"{train.show(firsts[row])} = {train.show(row)}",
     )

@@ -29,7 +29,7 @@ from tppr.core.text import csv_text
 from tppr.data.catalogue import Entry
 from tppr.model.inference.operating_point import threshold_for
 from tppr.model.inference.predictor import Predictor
-from tppr.model.inference.tallies import DEFECT_EDGES, Tally
+from tppr.model.inference.tallies import count_defect_scores
 
 Line = tuple[str, str]
 
@@ -94,13 +94,11 @@ class Benchmark:
     def promise(self) -> Iterator[Line]:
         """The threshold is set on a random half of the test images, and tried on the other."""
         labels, scores, _ = self.scored("solar-cells", "sound")
-        places = torch.bucketize(torch.tensor(scores), DEFECT_EDGES, right=True) - 1
         stream, is_defect, trials = np.random.default_rng(0), labels != "sound", []
         for _ in range(2000):
-            is_held, counts = stream.random(len(labels)) < 0.5, torch.zeros(2, len(DEFECT_EDGES))
-            rows = torch.tensor(is_defect[is_held]).long(), places[is_held]
-            counts.index_put_(rows, torch.tensor(1.0), accumulate=True)
-            rejects = scores >= threshold_for(Tally(*[counts[:0]] * 3, counts.long()), 5)
+            is_held = stream.random(len(labels)) < 0.5
+            counts = count_defect_scores(np.stack([is_defect, scores], 1)[is_held].tolist())
+            rejects = scores >= threshold_for(counts, 5)
             trials.append([np.mean(rejects[~is_held & (is_defect == n)] != n) for n in (1, 0)])
         figures = "{:.1f} / {:.1f}".format(*100 * np.mean(trials, axis=0))
         yield "`solar-cells`, `--miss-at-most 5`, 2,000 splits: misses / false alarms", figures

@@ -18,7 +18,8 @@ from torch import Tensor
 from tppr.core.seeding import torch_stream
 from tppr.data.decoding import decode
 from tppr.model.inference.figures import unknown_detection
-from tppr.model.inference.second_opinion import FOLDS, doubt_of
+from tppr.model.inference.second_opinion import FOLDS
+from tppr.model.inference.verdicts import doubt_of
 from tppr.nn.heads.classifier import directions
 from tppr.statistics.familiarity import THRESHOLD, Familiarity
 
@@ -68,7 +69,7 @@ def wrong_labels(preset: Preset, train: Tensor, labels: Tensor) -> str:
     folds = given.argsort(stable=True).argsort() % FOLDS
     for held in (folds == fold for fold in range(FOLDS)):
         logits = preset.fit(train[~held], given[~held]).logits(train[held])
-        doubts[held] = torch.tensor(list(map(doubt_of, logits, given[held].tolist())))
+        doubts[held] = torch.tensor(list(map(doubt_of, logits, given[held, None].tolist())))
     found = torch.isin(flipped, doubts.topk(len(labels) // 10).indices)
     return f"{int(found.sum())} of {len(flipped)} flipped labels are in the first tenth"
 

@@ -106,7 +106,7 @@ class Loopback:
     def create_site(self, name, admitted=True):
         site = SiteFolder.create(self.root / name, self.folder.path / "invitation.json", name)
         if admitted:
-            hosting.admit(self.folder, site.path / "request.json")
+            hosting.admit(self.folder, site.request)
         return site
 
     def join(self, name, *flags, **how):

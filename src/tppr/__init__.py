@@ -11,6 +11,7 @@ from tppr.core.errors import TpprError
 if TYPE_CHECKING:
     from tppr.apps.reviewing import review
     from tppr.apps.serving import serve
+    from tppr.apps.studio.launching import app
     from tppr.core.progress import Status
     from tppr.data.checking import SourceCheck, check
     from tppr.data.preparing import prepare
@@ -42,6 +43,7 @@ __all__ = [
     "Status",
     "Threshold",
     "TpprError",
+    "app",
     "audit",
     "check",
     "compare",
@@ -83,6 +85,7 @@ _HOMES = {
     "model.lessons.corrections": ["drop", "forget", "merge", "rename"],
     "model.inference.loaded": ["Model", "load"],
     "model.inference.operating_point": ["Threshold", "threshold"],
+    "apps.studio.launching": ["app"],
     "apps.reviewing": ["review"],
     "apps.serving": ["serve"],
     "model.inference.onnx_export": ["export"],

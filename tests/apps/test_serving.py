@@ -177,8 +177,10 @@ def test_the_page_classifies_a_photo_once_it_has_the_token(serve, model, photo, 
             assert client.get("/model", headers=headers).status_code == 401
         page.get(str(client.base_url))
         page.find_element("id", "files").send_keys(str(photo))
-        wait_for(page, lambda: "Send the token" in "".join(texts(page, "figcaption")))
+        wait_for(page, lambda: "needs its token" in "".join(texts(page, "figcaption")))
         page.find_element("id", "token").send_keys("secret")
+        page.find_element("id", "files").send_keys(str(photo))  # the same one again
+        wait_for(page, lambda: texts(page, "figcaption")[0].startswith("<b>red</b>: "))
         page.execute_script(
             "const dataTransfer = new DataTransfer();"
             "dataTransfer.items.add(new File([new Uint8Array(arguments[0])], 'dropped.png'));"
@@ -206,5 +208,5 @@ def test_heat_maps_come_on_request_and_the_page_shows_them(serve, model, fine, t
         )
         page.get(str(client.base_url))
         page.find_element("id", "files").send_keys(str(photo))
-        wait_for(page, lambda: "Reject: defect score" in "".join(texts(page, "figcaption")))
+        wait_for(page, lambda: "Reject" in "".join(texts(page, "figcaption")))
         assert page.find_element("css selector", "img").get_attribute("src") == mapped["heat_map"]

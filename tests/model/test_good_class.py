@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 import tppr
 from tppr.model.inference.operating_point import threshold_for
-from tppr.model.inference.tallies import DEFECT_EDGES, Tally
+from tppr.model.inference.tallies import DEFECT_EDGES
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_a_new_defect_is_missed_at_most_so_often(defects, percent):
     for new in range(defects + 1):
         held = counts.clone()
         held[1, new] = 0
-        missed += bool(DEFECT_EDGES[new] < threshold_for(Tally(*[held[:0]] * 3, held), percent))
+        missed += bool(DEFECT_EDGES[new] < threshold_for(held, percent))
     assert percent / 100 * (defects + 1) - 1 < missed <= percent / 100 * (defects + 1)
 
 

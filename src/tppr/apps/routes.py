@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import torch
-from fastapi import FastAPI, HTTPException, Query, Request, UploadFile
+from fastapi import APIRouter, FastAPI, HTTPException, Query, Request, UploadFile
 from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -28,30 +28,37 @@ _SECONDS_TO_UPLOAD = 120
 _OPEN_ROUTES = ("/", "/health", "/openapi.json")
 
 
-def application(current: Callable[[], Model], token: str | None, host: str) -> FastAPI:
-    # The usual pages of documentation would load scripts from another host.
-    app = FastAPI(title="tppr", version=version("tppr"), docs_url=None, redoc_url=None)
-    app.add_middleware(_Gate, token=token, host=host)
+def prediction_routes(current: Callable[[], Model]) -> APIRouter:
+    router = APIRouter()
     workers = ThreadPoolExecutor(torch.get_num_threads(), "tppr-request")
 
     refusals = {code: {"description": why} for code, why in _REFUSALS.items()}
 
-    @app.post("/predict", response_model=list[Prediction], responses=refusals)
+    @router.post("/predict", response_model=list[Prediction], responses=refusals)
     async def predict(
         file: list[UploadFile], top: Annotated[int, Query(ge=1)] = 1, heat_maps: bool = False
     ) -> JSONResponse:
         """The likeliest classes of each image, best first. A heat map comes as a data URL."""
         if len(file) > MOST_FILES:
             raise HTTPException(413, f"A request may have {MOST_FILES} files.")
-        model, names = current(), [storable(upload.filename or "") for upload in file]
+        names = [storable(upload.filename or "") for upload in file]
         contents = (upload.file.read() for upload in file)  # read in the worker's thread
         work = workers.submit(
-            lambda: model.predict(list(contents), top=top, names=names, heat_maps=heat_maps)
+            lambda: current().predict(list(contents), top=top, names=names, heat_maps=heat_maps)
         )
         try:
             return JSONResponse([found.as_json() for found in await asyncio.wrap_future(work)])
         except TpprError as error:
             raise HTTPException(422, str(error)) from error
+
+    return router
+
+
+def application(current: Callable[[], Model], token: str | None, host: str) -> FastAPI:
+    # The usual pages of documentation would load scripts from another host.
+    app = FastAPI(title="tppr", version=version("tppr"), docs_url=None, redoc_url=None)
+    app.add_middleware(_Gate, token=token, host=host)
+    app.include_router(prediction_routes(current))
 
     @app.get("/model")
     async def model() -> dict[str, Any]:
@@ -96,7 +103,7 @@ class _Gate:
         queues = request.method == "POST"
         self._waiting += queues
         try:
-            await self._app(scope, _limited(receive), send)
+            await self._app(scope, limited(receive), send)
         finally:
             self._waiting -= queues
 
@@ -115,7 +122,7 @@ class _Gate:
         return 429 if request.method == "POST" and self._waiting >= MOST_WAITING else None
 
 
-def _limited(receive: Receive) -> Receive:
+def limited(receive: Receive) -> Receive:
     """A body in chunks states no length, and one that stalls would keep its place in the queue."""
     room, deadline = MOST_BYTES, asyncio.get_running_loop().time() + _SECONDS_TO_UPLOAD
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from threading import Event, Thread
+from typing import TYPE_CHECKING
 
 from tppr.core.addresses import is_loopback
 from tppr.core.errors import TpprError, first_line
@@ -14,6 +15,9 @@ from tppr.model.inference.loaded import Model
 from tppr.model.inference.predictor import Predictor
 from tppr.storage.files import StrPath
 from tppr.storage.model_folder import verify
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
 
 logger = logging.getLogger(__name__)
 
@@ -27,21 +31,24 @@ class Newest:
     def __init__(self, folder: Path, load: Callable[[Predictor | None], Predictor]) -> None:
         self._folder, self._load = folder, load
         self._seen = self._stamp()
-        self._predictor = load(None)
-        self.model = Model(self._predictor)
+        self.predictor = load(None)
+        self.model = Model(self.predictor)
 
     def follow(self, stopped: Event) -> None:
         while not stopped.wait(_SECONDS_BETWEEN_LOOKS):
-            if (stamp := self._stamp()) == self._seen:
-                continue
-            self._seen = stamp
-            try:
-                predictor = self._load(self._predictor)
-                verify(predictor.folder, predictor.card)
-                self._predictor, self.model = predictor, Model(predictor)
-                logger.info("Took up a new version, of %d classes.", len(self.model.info.classes))
-            except Exception as error:  # whatever is wrong with it, the old one still works
-                logger.warning("Keeping the version that was loaded. %s", first_line(error))
+            self.refresh()
+
+    def refresh(self) -> None:
+        if (stamp := self._stamp()) == self._seen:
+            return
+        self._seen = stamp
+        try:
+            predictor = self._load(self.predictor)
+            verify(predictor.folder, predictor.card)
+            self.predictor, self.model = predictor, Model(predictor)
+            logger.info("Took up a new version, of %d classes.", len(self.model.info.classes))
+        except Exception as error:  # whatever is wrong with it, the old one still works
+            logger.warning("Keeping the version that was loaded. %s", first_line(error))
 
     def _stamp(self) -> object:
         """Of every file, since a copy into the folder may bring the card before the rest."""
@@ -63,10 +70,7 @@ def serve(
     device: str = "auto",
 ) -> None:
     """Answer requests until stopped. `token`, or else TPPR_TOKEN, is needed beyond loopback."""
-    if not all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))):
-        raise TpprError("Serving needs the serve extra. In tppr's folder: pip install '.[serve]'")
-    import uvicorn
-
+    require_extra()
     from tppr.apps.routes import application
 
     token = (token or os.environ.get(TOKEN_VARIABLE, "")).strip() or None
@@ -75,7 +79,7 @@ def serve(
             f"On '{host}' other hosts could use the model. Set {TOKEN_VARIABLE} to a long secret, "
             "which they must send as 'Authorization: Bearer …'."
         )
-    with _listening(host, port) as listener:
+    with listening(host, port) as listener:
         newest = Newest(
             Path(model), lambda last: Predictor(model, backbone, device, None, threshold, last)
         )
@@ -85,16 +89,26 @@ def serve(
         try:
             in_url = f"[{host}]" if ":" in host else host
             logger.info("Serving at http://%s:%d", in_url, listener.getsockname()[1])
-            app = application(lambda: newest.model, token, host)
-            # With a `log_config`, uvicorn would close every log handler of the calling program.
-            config = uvicorn.Config(app, log_config=None, log_level="warning", ws="none")
-            uvicorn.Server(config).run([listener])
+            run_server(application(lambda: newest.model, token, host), listener)
         finally:
             stopped.set()
             follower.join()
 
 
-def _listening(host: str, port: int) -> socket.socket:
+def require_extra() -> None:
+    if not all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))):
+        raise TpprError("This needs the serve extra. In tppr's folder: pip install '.[serve]'")
+
+
+def run_server(app: "ASGIApp", listener: socket.socket) -> None:
+    import uvicorn
+
+    # With a `log_config`, uvicorn would close every log handler of the calling program.
+    config = uvicorn.Config(app, log_config=None, log_level="warning", ws="none")
+    uvicorn.Server(config).run([listener])
+
+
+def listening(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)

@@ -57,7 +57,7 @@ def _coordinating(home: "FederationFolder", steps: Steps) -> "AbstractContextMan
     from tppr.deployment.flower.superlink import coordinating
     from tppr.deployment.operator.coordinator import Rules
 
-    timeout = steps.get("timeout", 900)
+    timeout = steps.get("timeout", Rules.timeout)
     patience = min(Rules.patience, timeout / 4)
     return coordinating(home, Rules(timeout, steps.get("quorum"), steps.get("masked"), patience))
 
@@ -118,8 +118,9 @@ def admit(
 ) -> None:
     """Let a site in. It takes part from the next lesson."""
     from tppr.deployment.flower import hosting
+    from tppr.deployment.protocol.membership import Request, read_document
 
-    admitted = hosting.admit(_federation(folder), request)
+    hosting.admit(_federation(folder), admitted := read_document(Request, request))
     print_wide(f"Admitted '{admitted.name}'. The site's fingerprint: {admitted.fingerprint}")
 
 

@@ -181,6 +181,19 @@ def serve(
         tppr.serve(model, host=host, port=port, **answering)
 
 
+def app(
+    folder: Annotated[
+        Path, argument("FOLDER", "A model's, a site's or a federation's. Or a new one.")
+    ],
+    port: Annotated[int, flag("N", "0 takes any.", min=0, max=65535)] = 0,
+    browser: Annotated[bool, typer.Option(help="Open the app in the usual browser.")] = True,
+    device: options.Device = "auto",
+) -> None:
+    """Teach, review, correct and watch in a browser, until stopped."""
+    with suppress(KeyboardInterrupt):
+        tppr.app(folder, port=port, browser=browser, device=device)
+
+
 def info(model: Model, style: Style = "table") -> None:
     """Show the classes, when each was learned and from how many images, and any corrections."""
     print_model(tppr.info(model), style)
@@ -222,4 +235,4 @@ def print_model(model: "tppr.ModelInfo", style: str = "table") -> None:
     print_result(info_as_json(model), style, tables.model_summary(model))
 
 
-COMMANDS = check, learn, predict, evaluate, threshold, review, audit, info, export, serve
+COMMANDS = app, check, learn, predict, evaluate, threshold, review, audit, info, export, serve

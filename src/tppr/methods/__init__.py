@@ -13,6 +13,7 @@ from tppr.core.errors import TpprError, first_line
 from tppr.federated.method import Method
 from tppr.methods.ingredients.summing import StatisticsMethod, StatisticsModel
 from tppr.nn.encoders.kinds import EncoderKind
+from tppr.storage.model_folder import ModelCard
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +75,12 @@ def check_inspects(name: str, private: bool, wanted: str) -> None:
             f"A model with a privacy budget (--epsilon) has no {wanted}: that needs more sums than "
             "the budget pays for."
         )
+
+
+def has_heat_maps(card: ModelCard) -> bool:
+    method = all_methods().get(card.method)
+    is_able = isinstance(method, StatisticsMethod) and method.model.inspects and not card.privacy
+    return is_able and (len(card.class_names) > 1 or bool(card.good))
 
 
 def check_fit(name: str, encoder: str, kind: EncoderKind) -> None:

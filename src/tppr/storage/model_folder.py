@@ -117,6 +117,8 @@ class ModelCard(Document):
     """Today's class by a name that was renamed or merged away."""
     sites: dict[str, list[str]] = Field(default_factory=dict)
     """By a site's name, the classes that it has taught. Formats 1 and 2 recorded none."""
+    held_out_labels: dict[int, tuple[str, str]] = Field(default_factory=dict)
+    """By a held-out image's digest: the class that its source gives it, and the right one."""
     temperature: float | None = Field(default=None, gt=0)
     """Logits are divided by this before the softmax. None if the model is not calibrated."""
     sha256: dict[Part, Hex256] = Field(default_factory=dict)

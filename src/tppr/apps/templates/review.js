@@ -1,151 +1,66 @@
-const { classes, spellings, images, several, threshold, rejectsFrom } = JSON.parse(byId("data").textContent);
-const PAGE = 60, MOST_MATRIX_CLASSES = 100, UNLABELLED = -1;
-const corrections = new Map();
-const nameOf = (label) => classes[label]?.labels.join("; ") || "No label";
-const labelled = images.filter((image) => image.label !== UNLABELLED);
-let waiting = [], unsaved = false;
+// The images in the orders that bring mistakes to the top.
+function reviewing(store, more) {
+  const MOST_IN_A_GRID = 10;
+  const pictures = gallery(store, more), nav = h("div.row.chips"), confusions = h("div"), heading = h("h2", { tabIndex: -1 });
+  const resort = button("Sort again", () => open(current), "quiet", { hidden: true });
+  let current = null, sortedOn = "";
 
-function correct(image, label, figure) {
-  if (label === image.label) corrections.delete(image);
-  else corrections.set(image, label);
-  figure.classList.toggle("changed", corrections.has(image));
-  byId("save").disabled = !corrections.size;
-  byId("save").textContent = `Save corrections (${corrections.size})`;
-  unsaved = corrections.size > 0;
-}
-
-const pictureOf = (image) => `data:image/jpeg;base64,${byId("maps").checked ? image.heat : image.picture}`;
-
-// Each gives its element, and a function that shows a class in it.
-function oneLabel(image, file, choose) {
-  const choice = element("select", { ariaLabel: `Right label of ${file}` });
-  if (image.label === UNLABELLED) choice.add(new Option(nameOf(UNLABELLED), UNLABELLED));
-  classes.forEach((entry, label) => choice.add(new Option(entry.name, label)));
-  choice.onchange = () => choose(Number(choice.value));
-  return [choice, (label) => (choice.value = label)];
-}
-
-function severalLabels(image, file, choose) {
-  const boxes = Object.keys(spellings).map((value) => element("input", { type: "checkbox", value }));
-  const onchange = () => {
-    const labels = boxes.filter((box) => box.checked).map((box) => box.value);
-    const known = classes.findIndex((entry) => entry.labels.length === labels.length && labels.every((name) => entry.labels.includes(name)));
-    choose(known < 0 ? classes.push({ labels }) - 1 : known);
+  const judged = () => store.images.filter((image) => image.predicted);
+  const ordered = (key, sign) => judged().filter((image) => image[key] !== null).sort((a, b) => sign * (a[key] - b[key]));
+  const some = (list, test) => list.filter(test).length.toLocaleString("en");
+  const VIEWS = {
+    wrong: ["Likely wrong labels", () => ordered("doubt", -1), (list) => `The model disputes the first ${some(list, (image) => image.doubt > 0)} of these labels`],
+    defects: ["Highest defect scores", () => ordered("defect", -1), (list) => `The model rejects the first ${some(list, (image) => image.defect >= store.model.rejectsFrom)}`],
+    unsure: ["Least sure", () => ordered("score", 1), () => "The lowest scores first"],
+    unfamiliar: ["Unfamiliar", () => ordered("familiarity", 1), (list) => `The first ${some(list, (image) => image.familiarity < store.model.knownFrom)} are unlike all that the model was taught`],
+    unlabelled: ["No label yet", () => store.images.filter((image) => !image.label), (list) => `${countOf(list.length, "image")} without a label`],
+    confusions: ["Confusions", () => judged().filter((image) => image.label), () => "Choose a number to see its images"],
+    changed: ["Corrected", () => store.images.filter((image) => image.edit), (list) => `${countOf(list.length, "correction")}`],
+    all: ["All", () => store.images, (list) => countOf(list.length, "image")],
   };
-  const choice = element("fieldset", { onchange, ariaLabel: `Right labels of ${file}` },
-    ...boxes.map((box) => element("label", {}, box, box.value)));
-  return [choice, (label) => boxes.forEach((box) => (box.checked = classes[label]?.labels.includes(box.value)))];
-}
 
-function card(image) {
-  const file = image.name.split(/[\\/]/).slice(-2).join("/");
-  const familiarity = image.familiarity === null ? "" : `, familiarity ${image.familiarity.toFixed(2)}`;
-  const figure = element("figure", { className: corrections.has(image) ? "changed" : "" },
-    element("img", { src: pictureOf(image), alt: file, image }),
-    element("figcaption", { title: image.name },
-      element("small", {}, file),
-      element("b", {}, `Label: ${nameOf(image.label)}`),
-      `Model: ${nameOf(image.predicted)}`,
-      element("small", {}, `score ${image.score.toFixed(2)}${familiarity}`),
-      image.defect === null ? "" : `${image.defect >= rejectsFrom ? "Reject" : "Pass"}: defect score ${image.defect.toFixed(2)}`));
-  if (image.cell === null) return figure;
-
-  const choose = (label) => { showLabel(label); correct(image, label, figure); };
-  const [choice, showLabel] = (several ? severalLabels : oneLabel)(image, file, choose);
-  showLabel(corrections.get(image) ?? image.label);
-  figure.append(choice);
-  if (image.predicted !== image.label) {
-    const accept = () => choose(image.predicted);
-    figure.append(element("button", { onclick: accept }, "The model is right"));
+  function matrix(images) {
+    const rows = [...grouped(images, (image) => wording(image.label.toSorted()))].sort(([a], [b]) => a.localeCompare(b))
+      .map(([label, its]) => [label, grouped(its, (image) => wording(image.predicted.toSorted())), its.length]);
+    const cell = (label, answer, list, text = "") => {
+      const title = `${label}, taken for ${answer}: ${list.length}`;
+      const onclick = () => { fill(heading, title); pictures.show(list); heading.focus(); };
+      return button(`${text}${list.length}`, onclick, label === answer ? "right" : "wrong", { title, ariaLabel: title });
+    };
+    const names = [...new Set(rows.flatMap(([label, answers]) => [label, ...answers.keys()]))].sort((a, b) => a.localeCompare(b));
+    if (names.length <= MOST_IN_A_GRID) {
+      return table(["Label ↓, model →", ...names], rows.map(([label, answers]) => [label, ...names.map((name) => answers.has(name) && cell(label, name, answers.get(name)))]));
+    }
+    // Nearly all of so many cells would be empty, so each class lists its own, the worst class first.
+    const share = ([label, answers, count]) => (answers.get(label)?.length ?? 0) / count;
+    return table(["Label", "Right", "Taken for"], rows.sort((a, b) => share(a) - share(b)).map(([label, answers]) => [
+      label,
+      answers.has(label) && cell(label, label, answers.get(label)),
+      h("div.row", {}, [...answers].filter(([name]) => name !== label).sort((a, b) => b[1].length - a[1].length).map(([name, list]) => cell(label, name, list, `${name}: `))),
+    ]));
   }
-  return figure;
-}
 
-function showMore() {
-  const figures = waiting.splice(0, PAGE).map(card);
-  byId("cards").append(...figures);
-  byId("more").hidden = !waiting.length;
-  return figures;
-}
+  const standing = () => `${store.images.length} ${judged().reduce((sum, image) => sum + image.score, 0)}`;
+  const hasAny = (view) => VIEWS[view][1]().length > 0;
 
-function show(heading, list) {
-  byId("heading").textContent = heading;
-  byId("cards").replaceChildren();
-  waiting = [...list];
-  showMore();
-}
-
-function matrix() {
-  const cells = new Map();
-  for (const image of labelled) {
-    const key = `${image.label} ${image.predicted}`;
-    (cells.get(key) ?? cells.set(key, []).get(key)).push(image);
+  function open(view) {
+    [current, sortedOn] = [view, standing()];
+    const [, listed, headed] = VIEWS[view], list = listed();
+    fill(heading, headed(list));
+    fill(confusions, view === "confusions" && h("div.matrix", {}, matrix(list)));
+    pictures.show(view === "confusions" ? [] : list);
+    update();
   }
-  const opener = (list) => {
-    const { label, predicted } = list[0];
-    const heading = `${nameOf(label)}, taken for ${nameOf(predicted)}: ${list.length}`;
-    const onclick = () => { show(heading, list); byId("heading").focus(); };
-    const className = label === predicted ? "right" : "";
-    return element("button", { onclick, className, ariaLabel: heading, title: heading }, `${list.length}`);
-  };
-  const table = (heads, rows) => element("table", {},
-    element("thead", {}, element("tr", {}, ...heads.map((head) => element("th", { scope: "col" }, head)))),
-    element("tbody", {}, ...rows.map(([head, ...rest]) => element("tr", {},
-      element("th", { scope: "row" }, head), ...rest.map((cell) => element("td", {}, cell))))));
 
-  const used = [...new Set(labelled.flatMap((image) => [image.label, image.predicted]))].sort((a, b) => a - b);
-  if (used.length > MOST_MATRIX_CLASSES) {  // nearly all of so many cells would be empty
-    const mistakes = [...cells.values()].filter(([image]) => image.label !== image.predicted);
-    return table(["Label", "Model", "Images"], mistakes.sort((a, b) => b.length - a.length)
-      .map((list) => [nameOf(list[0].label), nameOf(list[0].predicted), opener(list)]));
+  function update() {
+    const views = Object.keys(VIEWS).filter((view) => view === current || hasAny(view));
+    if (!store.images.length) current = null;
+    else if (!current) return open(views[0]);
+    refill(nav, views.map((view) => button(VIEWS[view][0], () => open(view), "", { id: view, ariaPressed: view === current })));
+    resort.hidden = sortedOn === standing();
+    pictures.update();
   }
-  const cell = (key) => (cells.has(key) ? opener(cells.get(key)) : "");
-  return table(["Label ↓, model →", ...used.map(nameOf)],
-    used.filter((label) => labelled.some((image) => image.label === label))
-      .map((label) => [nameOf(label), ...used.map((predicted) => cell(`${label} ${predicted}`))]));
-}
 
-const ordered = (field, sign) =>
-  images.filter((image) => image[field] !== null).sort((a, b) => sign * (a[field] - b[field]));
-const doubted = ordered("doubt", -1), strange = ordered("familiarity", 1), defective = ordered("defect", -1);
-const unknown = strange.filter((image) => image.familiarity < threshold).length;
-const disputed = doubted.filter((image) => image.doubt > 0).length;
-const views = {
-  wrong: [doubted, `The model disputes the first ${disputed} of these labels`],
-  unsure: [ordered("score", 1), "The lowest scores first"],
-  unfamiliar: [strange, `The first ${unknown} are unlike all that the model was taught`],
-  defects: [defective, `The model rejects the first ${defective.filter((image) => image.defect >= rejectsFrom).length}`],
-  confusions: [labelled, "Choose a cell to see its images"],
-};
-
-function open(view) {
-  for (const id in views) byId(id).ariaPressed = id === view;
-  const isMatrix = view === "confusions", [list, heading] = views[view];
-  if (isMatrix && !byId("matrix").firstChild) byId("matrix").append(matrix());
-  byId("matrix").hidden = !isMatrix;
-  show(heading, isMatrix ? [] : list);
+  const element = h("div", {}, nav, confusions, h("div.row.heading", {}, heading, resort, pictures.selectAll), pictures.element);
+  return { element, update, begin: () => { current = null; update(); } };
 }
-
-function save() {
-  const quoted = (cell) => `"${cell.replaceAll('"', '""')}"`;
-  const cellOf = ([first, ...others]) => (first === undefined ? "(no label)" : [spellings[first], ...others].join(";"));
-  const rows = [...corrections].map(([image, label]) => `${quoted(image.cell)},${quoted(cellOf(classes[label].labels))}\n`);
-  const href = URL.createObjectURL(new Blob(["\ufeffpath,label\n", ...rows], { type: "text/csv" }));
-  element("a", { href, download: "corrections.csv" }).click();
-  unsaved = false;
-}
-
-for (const [id, [list]] of Object.entries(views)) {
-  byId(id).hidden = !list.length;
-  byId(id).onclick = () => open(id);
-}
-byId("save").onclick = save;
-byId("maps").parentElement.hidden = images[0].heat === null;
-byId("maps").onchange = () => document.querySelectorAll("figure img").forEach((shown) => (shown.src = pictureOf(shown.image)));
-byId("more").onclick = () => showMore()[0].querySelector("select, input")?.focus();
-addEventListener("beforeunload", (event) => unsaved && event.preventDefault());
-if (images.every((image) => image.cell === null)) {
-  byId("how").textContent = "To correct labels here, unpack the images into folders and review those.";
-  byId("save").hidden = true;
-}
-open(doubted.length ? "wrong" : defective.length ? "defects" : "unsure");

@@ -26,11 +26,13 @@ class Framing(NamedTuple):
     """Along the longer side. They follow the whole picture, row by row."""
     shown: int = 0
     """The longest side of an unsqueezed copy for people to look at, or 0 for none."""
+    is_full: bool = False
+    """Whether that copy needs every detail. The views may then differ a little."""
 
     @property
     def detail(self) -> int:
         """A decoder may skip all that is finer than so many pixels along the shorter side."""
-        return 2 * self.side * max(1, self.tiles)
+        return self.shown if self.is_full else 2 * self.side * max(1, self.tiles)
 
     def frame(self, picture: Picture) -> Picture:
         """A small square picture keeps its size: it is cheaper to store, and the encoder enlarges

@@ -49,6 +49,12 @@ class Columns:
         return "" if is_no_value(cell) else sys.intern(whole_number(cell))
 
     @property
+    def has_lists(self) -> bool:
+        """Of texts, as JSON writes them."""
+        cells = {row[column] for row in self.table.sample for column in self.labels} - {"", "[]"}
+        return bool(cells) and all(cell.startswith('["') for cell in cells)
+
+    @property
     def name(self) -> str:
         return self.table.header[self.labels[0]] if len(self.labels) == 1 else ""
 

@@ -3,12 +3,13 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
 from tppr.core.errors import TpprError
+from tppr.core.text import to_cell
 from tppr.data.catalogue import NO_LABEL, Catalogue, Notes, Store, catalogue_of
 from tppr.data.names import ClassIndex, name_key, tidy, whole_number
 from tppr.data.read_options import ReadOptions
@@ -45,8 +46,17 @@ def is_mark(cell: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def labels_in(cell: str) -> Label:
-    names = (whole_number(name) for name in _listed(cell) if not is_no_value(name))
-    return tuple(dict.fromkeys(names))
+    """Inside a list, as JSON writes it, `NA` is a name."""
+    is_exact = cell.startswith('["')
+    names = (name for name in _listed(cell) if (name and is_exact) or not is_no_value(name))
+    return tuple(dict.fromkeys(map(whole_number, names)))
+
+
+def read_back_as_written(names: Sequence[str]) -> bool:
+    """Whether any table with such plain cells would. If not, write each as a list."""
+    are_plain = all(re.fullmatch(r"\w[^,;|]*", n) and labels_in(n) == (n,) for n in names)
+    is_joined = any(" " in name and set(names) >= set(name.split()) for name in names)
+    return are_plain and not is_joined and not any(to_cell(n) != n or n.isdecimal() for n in names)
 
 
 def _split_joined(
@@ -120,6 +130,8 @@ class LabelledRows:
         self._sites: list[str] = []
         self._unlabelled: list[int] = []
         self._set_aside: set[int] = set()
+        self.are_exact = False
+        """Whether the cells are lists, whose names are taken as they stand."""
         self._before_merging: list[Label] = []
         """These too set the order of the classes, on which a run's tasks depend."""
 
@@ -180,7 +192,7 @@ class LabelledRows:
         order: Callable[[str], Any] | None = None,
     ) -> Catalogue:
         """The `declared` classes come first. The others follow in `order`, or as they arrived."""
-        if ("+",) not in self.labels:  # beside `+`, it is a test's result
+        if ("+",) not in self.labels and not self.are_exact:  # beside `+`, it is a test's result
             self.forget("-")
         # A split in which no row has a label hides them.
         told = {split for split, label in zip(self.splits, self.labels, strict=True) if label}

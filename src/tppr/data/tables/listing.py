@@ -67,7 +67,8 @@ def _listed(source: Source, rows: LabelledRows, files: list[str], read: list[Col
         )
     titles = name_some([table.title for table in tables], 3).removesuffix(".")
     layout, guessed = f"table {titles}; {first.describe()}", any(c.guessed for c in read)
-    if len(first.labels) == 1 and (numbers := rows.numbers()):
+    rows.are_exact = all(columns.has_lists for columns in read)
+    if len(first.labels) == 1 and not rows.are_exact and (numbers := rows.numbers()):
         if declared := table.class_names.get(first.labels[0]):
             rows.name_as_declared(table, declared)
         elif found := find_class_names(source, tables, numbers):
@@ -79,7 +80,8 @@ def _listed(source: Source, rows: LabelledRows, files: list[str], read: list[Col
         and source.options.split_column is None
     ):
         _hold_out_by_folder(rows, files)
-    rows.split_lists(first.name)
+    if not rows.are_exact:
+        rows.split_lists(first.name)
     rows.merge_repeats(files)
     catalogue = rows.catalogue(source.tree.store(files), layout)
     guessed = guessed and not catalogue.test

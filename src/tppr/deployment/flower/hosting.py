@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path
 from string import Template
 from typing import NoReturn
 
@@ -23,7 +22,7 @@ from tppr.deployment.operator.delivery import deliver
 from tppr.deployment.operator.folder import FederationFolder, Roster
 from tppr.deployment.operator.signing import Signer
 from tppr.deployment.protocol.credentials import new_certificates
-from tppr.deployment.protocol.membership import Request, read_document
+from tppr.deployment.protocol.membership import Request
 from tppr.storage.files import exclusive, write_atomically
 from tppr.storage.model_folder import find_card
 
@@ -126,11 +125,9 @@ def _bring_up_to_date(
         logger.warning("Cannot send the model: %s", error)
 
 
-def admit(folder: FederationFolder, request_file: Path) -> Request:
-    request = read_document(Request, request_file)
+def admit(folder: FederationFolder, request: Request) -> None:
     with _changing_roster(folder) as roster:
         roster.admit(request)
-    return request
 
 
 def revoke(folder: FederationFolder, name: str) -> None:
@@ -148,6 +145,12 @@ def _changing_roster(folder: FederationFolder) -> Iterator[Roster]:
             Control.of(folder).enforce(roster)
         except NotRunning:
             logger.info("The federation is not running; this holds from its next start.")
+
+
+def is_running(folder: FederationFolder) -> bool:
+    with suppress(NotRunning):
+        return Control.of(folder).answers()
+    return False
 
 
 def list_sites(folder: FederationFolder) -> list[SiteStatus]:

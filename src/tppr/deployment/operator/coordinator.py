@@ -30,7 +30,7 @@ Absences = dict[str, str]
 
 @dataclass(frozen=True)
 class Rules:
-    timeout: float
+    timeout: float = 900
     """Seconds that a site may take without progress."""
     quorum: int | None = None
     """How many sites must answer. None is more than half of those admitted."""

@@ -42,7 +42,7 @@ def threshold(model: Path, coordinator: Coordinator, miss_at_most: float) -> Thr
     """Set the operating point on all sites' held-out images, and give it to each site."""
     check_can_be_set(card := _card_of(model), miss_at_most)
     total = _tallies(model, card, coordinator, masks_if_able=True)[0]
-    found = set_operating_point(model, card, total, miss_at_most)
+    found = set_operating_point(model, card, total.by_defect_score, miss_at_most)
     for site in deliver(model, coordinator, coordinator.sites, spare=len(coordinator.sites)):
         logger.warning("'%s' lacks this operating point. It gets it when it connects again.", site)
     return found

@@ -81,7 +81,7 @@ def score(
     counts = Counter(image.truth.name for image in judged)
     names = [name for name, count in counts.items() if count >= rules.written.fewest_images]
     shared = set(compress(names, rules.shared(names)))
-    tally = Tally.of(card, (image for image in judged if image.truth.name in shared))
+    tally = Tally.of(card, [image for image in judged if image.truth.name in shared])
     if order.masking and not (tally.images or tally.by_defect_score.any()):
         raise Problem("empty")
     return tally

@@ -41,6 +41,7 @@ class ComparisonFigures:
         splits = done.splits if done.crossed else [""]
         self.cut = len(done.names) > MOST_NAMES or len(splits) > MOST_SPLITS
         self._names = done.names[:MOST_NAMES]
+        self._labels = {row.name: row.label for row in done.rows}
         self._looks: dict[str, dict[str, Any]] = {
             name: {"color": colour, "marker": marker}
             for name, colour, marker in zip(self._names, cycle(_COLOURS), cycle(_MARKERS))
@@ -85,7 +86,7 @@ class ComparisonFigures:
             axes.grid(axis="y")
             if (place := axes.get_subplotspec()) and place.is_first_col():
                 axes.set_ylabel(accuracy)
-        texts = [label(name, _LONGEST_NAME) for name in self._names]
+        texts = [label(self._labels[name], _LONGEST_NAME) for name in self._names]
         width, height = figure.get_size_inches()
         columns = max(1, int(width / (0.6 + 0.075 * max(map(len, texts)))))
         handles = [Line2D([], [], **look) for look in self._looks.values()]
@@ -112,7 +113,7 @@ class ComparisonFigures:
 
     def _final(self) -> Figure:
         names = self._names
-        ticks = [textwrap.fill(label(name, 60), 34) for name in names]
+        ticks = [textwrap.fill(label(self._labels[name], _LONGEST_NAME), 34) for name in names]
         height = max(3.3, 1 + len(names) * (0.36 if "\n" in "".join(ticks) else 0.24))
         figure, panels = self._canvas(height)
         for axes, rows in panels:

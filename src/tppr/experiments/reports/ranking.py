@@ -25,6 +25,15 @@ def ranking(comparison: Comparison) -> Iterator[tuple[Row, Row]]:
             yield from ((row, best) for row in rows)
 
 
+def by_accuracy(comparison: Comparison) -> Comparison:
+    """The ranking's order, for a page's other tables and figures. The splits keep theirs."""
+
+    def place(row: Row) -> tuple[int, float]:
+        return comparison.splits.index(row.split), -accuracy_of(row).mean if row.results else 1
+
+    return Comparison(comparison.title, sorted(comparison.rows, key=place))
+
+
 def accuracy_of(finished: Row) -> Spread:
     return Spread.of([results.final_accuracy for results in finished.results])
 

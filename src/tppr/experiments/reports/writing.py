@@ -18,6 +18,10 @@ from tppr.storage.run_folder import PAGE, RunFolder
 logger = logging.getLogger(__name__)
 
 _SIGNATURE = b'<meta name="generator" content="tppr">'
+_FIGURES = [
+    *("accuracy", "matrix", "loss", "sites", "ranks", "traffic"),
+    *("curves", "final", "time", "compute"),
+]
 
 
 def report(sources: StrPath | Sequence[StrPath], *, out: StrPath | None = None) -> list[Path]:
@@ -49,6 +53,9 @@ def report(sources: StrPath | Sequence[StrPath], *, out: StrPath | None = None) 
         _write(subject, home / PAGE)
         if isinstance(subject, Comparison):
             write_tables(subject, home)
+        elif not _is_stored_work(home):  # a comparison's may be left from before
+            for name in WRITERS:
+                (home / name).unlink(missing_ok=True)
     return [home / PAGE for home in homes]
 
 
@@ -151,7 +158,7 @@ def _write(subject: Run | Comparison, file: Path, alone: bool = False) -> None:
     formats, folder = ["svg"] if alone else ["svg", "pdf"], file.parent
     try:
         if isinstance(subject, Run):
-            html, figures = pages.run_page(subject, formats)
+            html, figures = pages.run_page(subject, folder, formats)
         else:
             html, figures = pages.comparison_page(subject, folder, formats)
     except (LookupError, ValueError) as error:  # such as from an edited results.json
@@ -162,5 +169,7 @@ def _write(subject: Run | Comparison, file: Path, alone: bool = False) -> None:
         raise TpprError(f"Cannot write to '{folder}': {error.strerror}.") from error
     write_atomically(file, html.encode())
     if not alone:
+        for stale in {f"{name}.{kind}" for name in _FIGURES for kind in formats} - figures.keys():
+            (folder / "figures" / stale).unlink(missing_ok=True)
         for name, content in figures.items():
             write_atomically(folder / "figures" / name, content)

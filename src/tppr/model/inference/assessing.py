@@ -28,6 +28,7 @@ class Assessment(NamedTuple):
     features: Tensor | None = None
     defect_score: float | None = None
     heat: Tensor | None = None
+    strangeness: float | None = None
 
     def certainty(self, multi_label: bool) -> float:
         """That all its `given_labels` are right, and none is missing."""

@@ -119,7 +119,7 @@ def _candidates(
 def _tests(predictor: Predictor, candidates: _Candidates, is_taught: Tensor) -> dict[str, Leak]:
     card, classifier = predictor.card, predictor.classifier.to(torch.device("cpu"))
     labels, assessed = zip(*candidates.values(), strict=True)
-    logits, _, familiarities, rows, defect_scores, _ = zip(*assessed, strict=True)
+    logits, _, familiarities, rows, defect_scores, *_ = zip(*assessed, strict=True)
     features = None if rows[0] is None else torch.stack(rows)
     familiarity = torch.tensor(familiarities) if classifier.familiarity else None
     has_none = features is None or card.predict_only

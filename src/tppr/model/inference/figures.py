@@ -119,7 +119,9 @@ def scores_of(tally: Tally, card: ModelCard) -> Scores:
         confusions=sorted(mistakes, key=lambda mistake: -mistake.images)[:_CONFUSIONS],
         mean_average_precision=fmean(precisions.values()) if precisions else None,
         macro_f1=f1 if precisions else None,
-        defect_detection=defect_detection(tally, threshold_of(card)) if card.good else None,
+        defect_detection=defect_detection(tally.by_defect_score, threshold_of(card))
+        if card.good
+        else None,
     )
 
 
@@ -135,12 +137,12 @@ def _average_precision(counts_2S: Tensor) -> float:
     return 100 * float(precisions @ having / having.sum())
 
 
-def defect_detection(tally: Tally, threshold: float) -> DefectDetection:
+def defect_detection(counts_2S: Tensor, threshold: float) -> DefectDetection:
     def share(part: Tensor, whole: int) -> tuple[float | None, tuple[float, float] | None]:
         return (100 * int(part) / whole, _interval(int(part), whole)) if whole else (None, None)
 
-    (good_S, defects_S), rejects = tally.by_defect_score, threshold <= DEFECT_EDGES
-    good, defects = tally.by_defect_score.sum(1).tolist()
+    (good_S, defects_S), rejects = counts_2S, threshold <= DEFECT_EDGES
+    good, defects = counts_2S.sum(1).tolist()
     wins = float(defects_S.double() @ (good_S.cumsum(0) - good_S / 2).double())
     auroc = 100 * wins / good / defects if good and defects else None
     misses, alarms = share(defects_S[~rejects].sum(), defects), share(good_S[rejects].sum(), good)

@@ -40,6 +40,8 @@ class Answers(NamedTuple):
     defect_score: Tensor | None = None
     heat: Tensor | None = None
     """(B, V, G, G) of the tiles, or else of the whole picture. Hot from 1, and cold below 0."""
+    strangeness: Tensor | None = None
+    """The part of the defect score that the features do not give."""
 
 
 class Good(NamedTuple):
@@ -115,7 +117,7 @@ class Inspector:
             stored_familiarity(stored).of(directions(features_BD), logits_BN) if stored else None
         )
         answers = self._answers(logits_BN, strange_B)
-        return answers._replace(familiarity=found, features=features_BD)
+        return answers._replace(familiarity=found, features=features_BD, strangeness=strange_B)
 
     def _answers(self, logits_BN: Tensor, strange_B: Tensor | None) -> Answers:
         logits_BN, score_B = logits_BN / self._temperature, None

@@ -1,6 +1,7 @@
 """A model's answers on labelled images, each beside the truth."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ class Labelled:
     truths: list[Truth]
     unknown: dict[str, int]
     """Images by the classes that the model has not learned."""
+    mended: dict[int, tuple[Truth, Truth]]
+    """By digest, a wrong label and the right one."""
 
     def warn_of_unknown(self, are_defects: bool = False) -> None:
         if self.unknown:
@@ -73,24 +76,31 @@ def labelled(
     """The source's test split, or else its training split; or the other way round."""
     options, names = read_options(read, card.multi_label), card.labels
     index = ClassIndex(names, aliases=card.aliases)
+
+    def truth_of(name: str) -> Truth:
+        found = {label: index.find(label) for label in card.labels_of(name)}
+        labels = frozenset(label for label in found.values() if label is not None)
+        spelt = combination(sorted(key if n is None else names[n] for key, n in found.items()))
+        is_good = any(names[label] == card.good for label in labels)
+        return Truth(spelt, labels, not labels and not card.multi_label, is_good)
+
     with open_to_score(source, options, framing_of(card), listener) as catalogue:
         splits = catalogue.test, catalogue.train
         split = (splits[0] or splits[1]) if held_out else (splits[1] or splits[0])
-        truths, unknown, counts = [], dict[str, int](), catalogue.counts(split)
-        for name in catalogue.class_names:
-            found = {label: index.find(label) for label in card.labels_of(name)}
-            for label in (label for label in found if found[label] is None and name in counts):
-                unknown[label] = unknown.get(label, 0) + counts[name]
-            labels = frozenset(label for label in found.values() if label is not None)
-            spelt = combination(key if n is None else names[n] for key, n in found.items())
-            is_good = any(names[label] == card.good for label in labels)
-            truths.append(Truth(spelt, labels, not labels and not card.multi_label, is_good))
+        truths, unknown = list(map(truth_of, catalogue.class_names)), Counter[str]()
+        for name, count in catalogue.counts(split).items():
+            unknown.update(
+                {label: count for label in card.labels_of(name) if index.find(label) is None}
+            )
         if not any(truths[label].labels for label in set(split.labels.tolist())):
             raise TpprError(f"The model knows no class of '{source}': {name_some(list(unknown))}")
         kept = [
             -1 if truth.is_untaught and not with_untaught else n for n, truth in enumerate(truths)
         ]
-        yield Labelled(catalogue, split.relabelled(kept), truths, unknown)
+        mended = {
+            key: (truth_of(was), truth_of(now)) for key, (was, now) in card.held_out_labels.items()
+        }
+        yield Labelled(catalogue, split.relabelled(kept), truths, dict(unknown), mended)
 
 
 def judge(
@@ -101,11 +111,13 @@ def judge(
     images.warn_of_unknown(are_defects=bool(card.good))
     taught = set(predictor.taught_digests(card))
     for entry, picture, assessed in predictor.score(images.entries, skipped, listener):
+        truth, digest = images.truths[entry.label], digest_of(picture.pixels)
+        was, now = images.mended.get(digest, (None, truth))
         judged = Judged(
-            images.truths[entry.label],
+            now if was == truth else truth,
             frozenset(given_labels(assessed.logits, card.multi_label)),
             assessed.logits.clone() if card.multi_label else None,
             assessed.defect_score,
-            digest_of(picture.pixels) in taught,
+            digest in taught,
         )
         yield entry.key, judged, assessed

@@ -8,6 +8,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from tppr.core.errors import TpprError
 from tppr.core.progress import Listener
 from tppr.core.text import count_of
@@ -21,6 +23,8 @@ from tppr.storage.files import StrPath
 from tppr.storage.model_folder import ModelCard, OperatingPoint, read_card
 
 logger = logging.getLogger(__name__)
+
+_PROMISES = 0.5, *range(1, 21), *range(25, 55, 5)
 
 
 @dataclass(frozen=True)
@@ -52,8 +56,8 @@ def threshold(
     account_for(skipped, readable=len(judged))
     if taught := sum(image.was_taught for image in judged):
         logger.warning("Left out %s that the model was taught.", count_of(taught, "image"))
-    tally = Tally.of(predictor.card, (image for image in judged if not image.was_taught))
-    return set_operating_point(Path(model), predictor.card, tally, miss_at_most)
+    tally = Tally.of(predictor.card, [image for image in judged if not image.was_taught])
+    return set_operating_point(Path(model), predictor.card, tally.by_defect_score, miss_at_most)
 
 
 def check_can_be_set(card: ModelCard, miss_at_most: float) -> None:
@@ -63,10 +67,10 @@ def check_can_be_set(card: ModelCard, miss_at_most: float) -> None:
         raise TpprError(f"--miss-at-most takes a percentage, such as 5; got {miss_at_most:g}.")
 
 
-def threshold_for(tally: Tally, miss_at_most: float) -> float:
+def threshold_for(counts_2S: Tensor, miss_at_most: float) -> float:
     """A new defect is as likely to take any place among n held-out ones, so it scores below the
     k-th lowest with a chance of k / (n + 1)."""
-    good, defects = tally.by_defect_score.sum(1).tolist()
+    good, defects = counts_2S.sum(1).tolist()
     share = Fraction(str(miss_at_most)) / 100
     if not (rank := math.floor(share * (defects + 1))):
         least = math.ceil(1000 / (defects + 1)) / 10
@@ -78,14 +82,29 @@ def threshold_for(tally: Tally, miss_at_most: float) -> float:
         )
     if not good:
         raise TpprError("There is no held-out good image to count false alarms on.")
-    return float(DEFECT_EDGES[int((tally.by_defect_score[1].cumsum(0) < rank).sum())])
+    return float(DEFECT_EDGES[int((counts_2S[1].cumsum(0) < rank).sum())])
+
+
+def trade_offs(counts_2S: Tensor) -> list[Threshold]:
+    """What each promise that these images allow would cost."""
+    good, defects = counts_2S.sum(1).tolist()
+    return [
+        Threshold(
+            **vars(defect_detection(counts_2S, threshold_for(counts_2S, share))), miss_at_most=share
+        )
+        for share in _PROMISES
+        if good and share * (defects + 1) >= 100
+    ]
 
 
 def set_operating_point(
-    model: Path, card: ModelCard, tally: Tally, miss_at_most: float
+    model: Path, card: ModelCard, counts_2S: Tensor, miss_at_most: float
 ) -> Threshold:
-    """`card` is of the version that the tally was made with."""
-    point = OperatingPoint(threshold=threshold_for(tally, miss_at_most), miss_at_most=miss_at_most)
+    """`card` is of the version that gave the scores."""
+    check_can_be_set(card, miss_at_most)
+    point = OperatingPoint(
+        threshold=threshold_for(counts_2S, miss_at_most), miss_at_most=miss_at_most
+    )
 
     def with_point(now: ModelCard) -> ModelCard:
         if now.sha256 != card.sha256:
@@ -93,5 +112,5 @@ def set_operating_point(
         return now.model_copy(update={"operating_point": point})
 
     change_card(model, with_point)
-    found = defect_detection(tally, point.threshold)
+    found = defect_detection(counts_2S, point.threshold)
     return Threshold(**vars(found), miss_at_most=miss_at_most)

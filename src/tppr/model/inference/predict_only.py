@@ -21,7 +21,7 @@ def predict_only(card: ModelCard, classifier: Tensors) -> tuple[ModelCard, Tenso
     tasks = [TaskCard(**task.model_dump(include=shown)) for task in card.tasks]
     sha256 = {"classifier": card.sha256["classifier"]}
     changes = {"tasks": tasks, "sha256": sha256, "previous": None, "format_version": FORMAT}
-    return card.model_copy(update=changes | {"sites": {}}), classifier
+    return card.model_copy(update=changes | {"sites": {}, "held_out_labels": {}}), classifier
 
 
 def write_predict_only(model: Path, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """A saved model, ready to classify."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,6 +8,9 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
+
+import torch
+from torch import Tensor
 
 from tppr.config.lessons import lesson_config
 from tppr.config.resolving import Setup, validate
@@ -16,18 +20,18 @@ from tppr.core.progress import Listener, Meter
 from tppr.data.catalogue import Entry
 from tppr.data.decoding import Framing, Picture, Remarks
 from tppr.data.images import Skipped, decode_each, warn_of_skipped
-from tppr.methods import check_inspects
+from tppr.methods import check_inspects, has_heat_maps
 from tppr.methods.ingredients.summing import StatisticsModel, StatisticsState
 from tppr.model.assembly import Federation, framing_of
-from tppr.model.inference.assessing import Assessment, assess, inspector_of
+from tppr.model.inference.assessing import Assessment, assess, each_of, inspector_of
 from tppr.model.inference.description import on_what_is_missing
-from tppr.model.inference.inspector import Inspector
+from tppr.model.inference.inspector import Answers, Inspector
 from tppr.nn.encoders.encoder import Encoder
 from tppr.nn.encoders.files import name_for
 from tppr.nn.encoders.loading import load_encoder
 from tppr.nn.heads.classifier import Classifier
 from tppr.statistics.familiarity import THRESHOLD
-from tppr.storage.files import StrPath
+from tppr.storage.files import StrPath, tensor_bytes
 from tppr.storage.model_folder import ModelCard, read_card, read_part
 
 logger = logging.getLogger(__name__)
@@ -124,7 +128,7 @@ class Predictor:
                 "This predict-only model has no heat maps. They come with the full model's next "
                 "lesson: export it again then."
             )
-        if len(card.class_names) == 1 and not card.good:
+        if not has_heat_maps(card):
             raise TpprError("A model of one class has heat maps only if it is taught with --good.")
         return classifier
 
@@ -132,6 +136,24 @@ class Predictor:
         self, pictures: Iterable[tuple[Key, Picture]], heat_maps: bool = False
     ) -> Iterator[tuple[Key, Picture, Assessment]]:
         return assess(self.inspector(heat_maps), pictures)
+
+    @cached_property
+    def encoding(self) -> str:
+        """Names all that an image's features and strangeness depend on."""
+        stored = self.classifier.to_tensors()
+        if not self.classifier.owners.numel():  # or else only its logits can be kept
+            stored = {
+                k: v for k, v in stored.items() if k in ("prompts", "taps") or "normality" in k
+            }
+        steps = repr((self._encoding, self.encoder.arithmetic)).encode()
+        return hashlib.sha256(steps + tensor_bytes(stored)).hexdigest()
+
+    def assess_again(self, features: Tensor, strangeness: list[float | None]) -> list[Assessment]:
+        """From what an earlier version with the same `encoding` found."""
+        if self.classifier.owners.numel():
+            return each_of(Answers(features, features.softmax(1)))
+        strange = None if None in strangeness else torch.tensor(strangeness).to(self.encoder.device)
+        return each_of(self.inspector().of_features(features.to(self.encoder.device), strange))
 
     def score(
         self,

@@ -6,6 +6,7 @@ from torch import Tensor
 from tppr.core.progress import Listener, Meter
 from tppr.federated.cells import Cells
 from tppr.federated.history import History
+from tppr.methods import is_correctable
 from tppr.methods.ingredients.summing import StatisticsState
 from tppr.model.inference.assessing import Assessment, each_of, inspector_of
 from tppr.model.inference.predictor import Predictor
@@ -15,16 +16,21 @@ from tppr.storage.model_folder import read_part
 FOLDS = 4
 
 
-def doubt_of(logits: Tensor, labels: list[int], multi_label: bool) -> float | None:
-    """The lead of the best other class over the given one, or the worst label's against itself."""
-    is_given = torch.isin(torch.arange(len(logits)), torch.tensor(labels))
-    if multi_label:
-        return float(logits.where(~is_given, -logits).max())
-    can_doubt = is_given.any() and len(logits) > 1
-    return float(logits[~is_given].max() - logits[is_given].max()) if can_doubt else None
+def with_second_opinions(
+    predictor: Predictor, assessed: list[Assessment], digests: Tensor, listener: Listener | None
+) -> list[Assessment]:
+    """A defect score stays as it is, since the patches are gone."""
+    rows = [each.features for each in assessed if each.features is not None]
+    if not (rows and is_correctable(predictor.card.method)):
+        return assessed
+    opinions = _without_their_own_labels(predictor, torch.stack(rows), digests, listener)
+    return [
+        opinions.get(row, each)._replace(defect_score=each.defect_score)
+        for row, each in enumerate(assessed)
+    ]
 
 
-def without_their_own_labels(
+def _without_their_own_labels(
     predictor: Predictor, features: Tensor, digests: Tensor, listener: Listener | None
 ) -> dict[int, Assessment]:
     """By row, for the images that the model can take out: a quarter of them at a time."""

@@ -4,7 +4,7 @@ Shapes: N classes, S bins of a score. Of two rows, the second counts the images 
 or a defect, or the right answer.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -37,24 +37,22 @@ class Tally(Record):
     """(2, S)"""
 
     @classmethod
-    def of(cls, card: ModelCard, images: Iterable[Judged] = ()) -> Self:
+    def of(cls, card: ModelCard, images: Sequence[Judged] = ()) -> Self:
         classes, several = len(card.labels), int(card.multi_label)
         shapes = (
             [classes * (1 - several)] * 2,
             [2 * several],
             [classes * several, 2, len(LOGIT_EDGES)],
-            [2 * bool(card.good), len(DEFECT_EDGES)],
         )
-        tally = cls(*(torch.zeros(shape, dtype=torch.int64) for shape in shapes))
+        confusions, right, by_logit = (torch.zeros(shape, dtype=torch.int64) for shape in shapes)
+        scored = [(not each.truth.is_good, each.defect_score or 0) for each in images]
+        tally = cls(confusions, right, by_logit, count_defect_scores(scored)[: 2 * bool(card.good)])
         for image in images:
             tally._add(image)
         return tally
 
     def _add(self, image: Judged) -> None:
         truth = image.truth
-        if image.defect_score is not None:
-            place = _bins(torch.tensor(image.defect_score).double(), DEFECT_EDGES)
-            self.by_defect_score[int(not truth.is_good), place] += 1
         if image.logits is not None:
             labels = torch.arange(len(image.logits))
             has = torch.isin(labels, torch.tensor(list(truth.labels))).long()
@@ -73,6 +71,13 @@ class Tally(Record):
             return "its counts do not add up"
         parts = self.confusions, self.right, *self.by_logit, self.by_defect_score
         return next(filter(None, (counts_fault(part, images) for part in parts)), None)
+
+
+def count_defect_scores(images: Sequence[tuple[bool, float]]) -> Tensor:
+    """(2, S) from whether each is a defect, and its score."""
+    are_defects, scores = torch.tensor(images, dtype=torch.float64).view(-1, 2).T.contiguous()
+    places = are_defects.long() * len(DEFECT_EDGES) + _bins(scores, DEFECT_EDGES)
+    return places.bincount(minlength=2 * len(DEFECT_EDGES)).view(2, -1)
 
 
 def _bins(scores: Tensor, edges: Tensor) -> Tensor:

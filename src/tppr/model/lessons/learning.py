@@ -19,6 +19,7 @@ from tppr.federated.new_images import (
 from tppr.model.forecast import announce_lesson_time
 from tppr.model.inference.description import ModelInfo, info
 from tppr.model.lessons.harm import MAX_DROP, harm_check
+from tppr.model.lessons.held_out_labels import note_held_out
 from tppr.model.lessons.ledger import check_is_correctable
 from tppr.model.lessons.lesson import Lesson
 from tppr.model.lessons.local_sites import LocalSites
@@ -107,6 +108,8 @@ def learn(
         if terms:  # a budget's noise is for one source, and its sites are not recorded
             sources = [site._replace(is_named=True) for site in sources]
         filled = [site for site in sources if not (terms and is_emptied(site.source))]
+        if relabel and isinstance(lesson, StatisticsLesson):
+            filled = [site for site in filled if not note_held_out(site.source, lesson)]
         engine = lesson.federation.statistics_model
         with_unlabelled = engine is not None and engine.corrects_for_sites
         found = read_sites(

@@ -152,6 +152,7 @@ class Lesson(ABC):
             preset=self.preset,
             privacy=self.privacy,
             corrections=self.card.corrections if self.card else [],
+            held_out_labels=self.card.held_out_labels if self.card else {},
             aliases=self.aliases,
             sites=self.classes_by_site,
             previous=None if self.erases else self.stored and without_previous(self.stored),

@@ -65,7 +65,7 @@ def steps(page, link: str, pictures: Path) -> Iterator[tuple[str, float]]:
     for view, until in {"unsure": DRAWN, "confusions": "document.querySelector('tbody')"}.items():
         yield f"Opening the view '{view}'", seconds(page.find_element("id", view).click, until)
     page.find_element("id", "wrong").click()
-    accept = page.find_element("xpath", "//button[. = 'The model is right']")
+    accept = page.find_element("css selector", "figure option:not(:checked)")
     yield "A correction", seconds(accept.click, "document.querySelector('.changed')")
 
 

@@ -1,7 +1,10 @@
-"""anomalib's PatchCore, with its defaults, on the good-only cases of inspection.py.
+"""anomalib's PatchCore, on the good-only cases of inspection.py.
 
 pip install anomalib    # in an environment of its own
 python benchmarks/patchcore.py DATA
+
+It has its defaults, but keeps at most 2,500 patches: choosing the usual tenth of the solar cells'
+takes a core over an hour. With glibc, MALLOC_MMAP_THRESHOLD_=65536 keeps that within memory.
 """
 
 import argparse
@@ -34,7 +37,8 @@ def measured(split: Split, good: str) -> str:
     started, patchcore = time.monotonic(), Patchcore()
     model = patchcore.model.train()
     passed([row.path for row in split.train if row.label == good])
-    model.subsample_embedding(sampling_ratio=patchcore.coreset_sampling_ratio)
+    share = min(patchcore.coreset_sampling_ratio, 2500 / sum(map(len, model.embedding_store)))
+    model.subsample_embedding(sampling_ratio=share)
     learned, model = time.monotonic(), model.eval()
     scores = torch.cat([found.pred_score for found in passed([row.path for row in split.test])])
     each, size = (time.monotonic() - learned) / len(split.test), model.memory_bank.nbytes / 1e6
@@ -48,7 +52,7 @@ def main() -> None:
     data = parser.parse_args().data
     print("| Set | AUROC | Lesson / an answer / size |\n| --- | --- | --- |")
     with tempfile.TemporaryDirectory() as work:
-        for name, good in reversed(GOOD.items()):
+        for name, good in GOOD.items():
             split = unpacked(data, name, Path(work), validation=False)
             print(f"| `{name}` | {measured(split, good)} |", flush=True)
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 from browser import as_on_a_phone, chromium, click, overflow, press, shows, texts, wait_for
-from helpers import COLOURS, counts, write_classes
+from helpers import counts, write_classes
 from hosts import Hosts, add_month, write_held_out
-from parts import write_marked, write_parts
+from parts import part, write_marked, write_parts
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 from studio import running
@@ -16,6 +16,7 @@ import tppr
 from tppr.deployment.flower import superlink
 from tppr.deployment.site.folder import SiteFolder
 from tppr.deployment.site.options import SiteOptions
+from tppr.model.inference import predictor
 
 ODD = "<img src=x onerror=alert(1)>"
 
@@ -44,7 +45,7 @@ def settled(page):
     wait_for(page, lambda: page.execute_script("return !store.state.unjudged && !store.isBusy"))
 
 
-def test_from_nothing_to_a_corrected_model_and_its_answers(opened, tmp_path):
+def test_from_nothing_to_a_corrected_model_and_its_answers(opened, tmp_path, monkeypatch):
     site = write_classes(tmp_path / "site", {"red": 12, "blue": 12})
     (site / "red/003.png").rename(site / "blue/stray.png")
     loose = write_classes(tmp_path, {"green": 3}) / "green"
@@ -75,6 +76,9 @@ def test_from_nothing_to_a_corrected_model_and_its_answers(opened, tmp_path):
         shows(page, "Apply 1 correction")
         assert counts(tmp_path / "model")["blue"] == 13
 
+        part(0, "yellow").save(tmp_path / "strange.png")
+        pair = tppr.predict(tmp_path / "model", [site / "red/000.png", tmp_path / "strange.png"])
+        monkeypatch.setattr(predictor, "THRESHOLD", sum(each.familiarity for each in pair) / 2)
         click(page, "Model")
         click(page, ODD)
         click(page, "Rename")
@@ -84,11 +88,6 @@ def test_from_nothing_to_a_corrected_model_and_its_answers(opened, tmp_path):
         wait_for(page, (tmp_path / "model.zip").exists)
 
         click(page, "Try")
-        others = sorted(
-            write_classes(tmp_path / "others", dict.fromkeys(COLOURS, 1)).rglob("*.png")
-        )
-        strangest = min(tppr.predict(tmp_path / "model", others), key=lambda p: p.familiarity)
-        shutil.copy(strangest.path, tmp_path / "strange.png")
         (tmp_path / "notes.png").write_text("no picture")
         give(page, "files", site / "red/000.png", tmp_path / "strange.png", tmp_path / "notes.png")
         wait_for(page, lambda: "not a known image" in "".join(texts(page, "figcaption")))

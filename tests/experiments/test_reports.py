@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from browser import FLAGS
-from helpers import FIXTURES, files_of, write_classes
+from browser import FLAGS, as_on_a_phone, chromium, click, overflow, texts
+from helpers import FIXTURES, ROOT, files_of, write_classes
 
 import tppr
 from tppr import TpprError
@@ -20,6 +20,7 @@ from tppr.experiments.reports.comparison import Comparison, Run
 from tppr.experiments.reports.comparison_figures import ComparisonFigures
 from tppr.experiments.reports.run_figures import run_figures
 from tppr.experiments.reports.sheets import as_csv, as_latex, as_markdown
+from tppr.storage.comparison_folder import ComparisonFolder
 from tppr.storage.files import tensor_bytes
 from tppr.storage.results import Results, TaskResult
 
@@ -125,7 +126,7 @@ def test_classes_are_scored_from_the_confusion_and_students_stand_by_their_teach
     assert classes[0].mistakes == [("b1", 2), ("b0", 1)]
     assert [scored.holders for scored in classes[:2]] == [[(1, 3), (2, 1)], [(2, 5)]]
     results.tasks[1].student_accuracy = 33.0
-    page = pages.run_page(run_of("run", 0, results), ["svg"])[0]
+    page = pages.run_page(run_of("run", 0, results), Path(), ["svg"])[0]
     assert "<tr><td>2<td>33.00<td>70.00" in page
     assert re.findall(r'"text">(\w+)<td>\d<td>\d of', page) == ["a0", "b1"]
 
@@ -240,3 +241,32 @@ def test_what_cannot_be_reported_on_is_named(tmp_path):
     (run / "results.json").unlink()
     with pytest.raises(TpprError, match="has not finished"):
         tppr.report(run)
+
+
+def test_a_used_folder_keeps_only_the_new_report(tmp_path):
+    tppr.report(FIXTURES / "format-2/comparison", out=tmp_path)
+    (tmp_path / "figures/mine.pdf").write_text("The user's own.")
+    tppr.report(RELEASED, out=tmp_path)
+    tppr.report(RELEASED, out=tmp_path / "new")
+    names = {file for file in files_of(tmp_path) if file.parts[0] != "new"}
+    assert names == {*files_of(tmp_path / "new"), Path("figures/mine.pdf")}
+
+
+def test_one_winner_its_settings_a_link_back_and_a_phone(tmp_path):
+    folder = shutil.copytree(ROOT / "results/headline", tmp_path / "headline")
+    stored = ComparisonFolder(folder)
+    for entry in stored.read_plan().entries:
+        stored.run(entry.folder).write_config(entry.settings)
+    *_, report = tppr.report([folder / "runs/lander-seed-2023", folder])
+    with chromium(tmp_path) as page:
+        as_on_a_phone(page)
+        page.get(report.as_uri())
+        best = texts(page, "#best dd")[0].partition("\n")[0]
+        assert texts(page, ".stacks tr:nth-child(2) td:first-child")[-2:] == [best] * 2
+        assert texts(page, "#settings details[open] summary") == [best]
+        assert overflow(page, ".scroll") == 0
+        page.get(page.find_element("css selector", "#runs a").get_attribute("href"))
+        assert texts(page, "header p")[0].startswith(f"{best} · ")
+        assert ("resnet." in texts(page, "#settings")[0], overflow(page, ".scroll")) == (False, 0)
+        click(page, "← The comparison")
+        assert page.current_url == report.as_uri()

@@ -157,6 +157,11 @@ class Collection:
         )
         self._change(statement, ((json.dumps(item.labels), item.id) for item in items))
 
+    def note_taught(self, ids: Iterable[int]) -> None:
+        """The model's verdicts say so too, but they may be minutes away."""
+        statement = "UPDATE images SET verdict = json_set(verdict, '$.taught', json('true'))"
+        self._change(f"{statement} WHERE id = ?", ([id] for id in ids))
+
     def unsettle(self, changes: Iterable[tuple[int, Labels, Labels]]) -> None:
         """By id, the label and the correction that each had."""
         statement = (

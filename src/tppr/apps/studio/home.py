@@ -3,6 +3,8 @@
 import re
 import shutil
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -40,14 +42,23 @@ class Home:
             device,
         )
         self.model = folder if self.kind == "model" else folder / "model"
-        self.collection, self.uploads = Collection(self.work), Uploads(self.work / "uploads")
         self.scratch = self.work / "scratch"
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        self.scratch.mkdir()
+        self.collection, self.uploads = Collection(self.work), Uploads(self.scratch)
         self.worker = Worker(self._catch_up, self.reword)
         self._loading = threading.Lock()
         self._newest: Newest | None = None
         self._judge: Judge | None = None
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """No upload or export outlasts it, nor one that a crash has left."""
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir()
+        try:
+            with self.worker:
+                yield
+        finally:
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
     @property
     def card(self) -> ModelCard | None:
@@ -80,7 +91,7 @@ class Home:
 
     def reword(self, message: str) -> str:
         """Files go by the names that their owner knows."""
-        copies = r"[/\\](uploads[/\\][0-9a-f]{16}[/\\]?|images[/\\][0-9a-f]{16}-|scratch[/\\])"
+        copies = r"[/\\](scratch[/\\]([0-9a-f]{16}[/\\]?)?|images[/\\][0-9a-f]{16}-)"
         return re.sub(re.escape(str(self.work)) + copies, "", message).replace("''", "This drop")
 
     def _catch_up(self, listener: Listener) -> bool:

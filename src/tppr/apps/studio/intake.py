@@ -42,7 +42,6 @@ class Uploads:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        shutil.rmtree(folder, ignore_errors=True)
 
     def drop(self, name: str) -> Path:
         if not re.fullmatch(r"[0-9a-f]{16}", name):

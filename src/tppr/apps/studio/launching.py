@@ -33,7 +33,7 @@ def app(folder: StrPath, *, port: int = 0, browser: bool = True, device: str = "
     with listening("127.0.0.1", port) as listener, exclusive(work := workspace_of(path), path):
         work.chmod(0o700)
         link, home = f"http://127.0.0.1:{listener.getsockname()[1]}/{secret}/", Home(path, device)
-        with home.worker:
+        with home.at_work():
             routes = application(home, secret)
             logger.info("Open this link, and keep it to yourself. Stop with Ctrl-C.\n%s", link)
             if browser:

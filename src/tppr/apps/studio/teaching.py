@@ -55,6 +55,7 @@ def teach(home: Home, only_corrections: bool, listener: Listener) -> None:
     if sent:
         _learn(home, sent, choices, listener)
     collection.settle(edited)
+    collection.note_taught(item.id for item in sent)
     can_undo = before is not None and only_corrections
     changes = [(item.id, item.label, item.edit) for item in edited]
     collection.set(

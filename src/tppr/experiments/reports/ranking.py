@@ -16,20 +16,20 @@ _OF_TRAINING |= {"images", "feature_sum", "second_moment", "of_width", "of_lengt
 
 
 def ranking(comparison: Comparison) -> Iterator[tuple[Row, Row]]:
-    """(row, best), for each split that has two finished rows. A yardstick is never the best."""
+    """(row, best), for each split that has two finished rows."""
+    ranked = by_accuracy(comparison).rows
     for split in comparison.splits:
-        rows = [row for row in comparison.rows if row.split == split and row.results]
+        rows = [row for row in ranked if row.split == split and row.results]
         if len(rows) > 1:
-            rows.sort(key=lambda row: -accuracy_of(row).mean)
-            best = min(rows, key=is_yardstick)
-            yield from ((row, best) for row in rows)
+            yield from ((row, rows[0]) for row in rows)
 
 
 def by_accuracy(comparison: Comparison) -> Comparison:
-    """The ranking's order, for a page's other tables and figures. The splits keep theirs."""
+    """Within each split. A yardstick does not compete, so it follows those that have finished."""
 
-    def place(row: Row) -> tuple[int, float]:
-        return comparison.splits.index(row.split), -accuracy_of(row).mean if row.results else 1
+    def place(row: Row) -> tuple[int, bool, bool, float]:
+        loss = -accuracy_of(row).mean if row.results else 0
+        return comparison.splits.index(row.split), not row.results, is_yardstick(row), loss
 
     return Comparison(comparison.title, sorted(comparison.rows, key=place))
 

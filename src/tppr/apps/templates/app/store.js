@@ -5,7 +5,14 @@ const store = {
   get several() { return this.model ? this.model.several : this.state.choices.multi_label; },
   get isBusy() { return this.state.jobs.some(isUnfinished); },
   picture: (image, { full, heat }) => `images/${image.id}/${full ? `full?heat=${heat}` : "small"}`,
-  edit: (pairs) => post("labels", Object.fromEntries(pairs.map(([image, labels]) => [image.id, labels]))),
+  // Shown at once, and then as the server has it.
+  async edit(pairs) {
+    const known = new Map(this.images.map((image) => [image.id, image]));
+    for (const [{ id, label }, labels] of pairs) Object.assign(known.get(id) ?? {}, { edit: keyOf(labels) === keyOf(label) ? null : labels });
+    this.changed();
+    this.revision = null;
+    await post("labels", Object.fromEntries(pairs.map(([image, labels]) => [image.id, labels])));
+  },
 };
 const isUnfinished = (job) => job.state === "waiting" || job.state === "running";
 const idsOf = (images) => images.map(({ id }) => id);

@@ -73,7 +73,7 @@ function teachView() {
 
   const summary = following(() => [store.state.choices, store.isBusy, store.model?.version, opened, waiting().map((image) => [image.id, labelsOf(image), image.heldOut])], () => {
     if (opened !== undefined) return h("div.row.heading", {}, button("← All classes", () => open(undefined)), h("h2", {}, wording(JSON.parse(opened))), pictures.selectAll);
-    if (waiting().length) return [lesson(), h("div.groups", {}, groups().map(group))];
+    if (waiting().length) return [toTeach().length ? lesson() : h("p.soft", {}, "Nothing is waiting to be taught. These are held out for testing, or need a label."), h("div.groups", {}, groups().map(group))];
     return store.model ? empty("Nothing is waiting", "Drop in new classes, or more photos of known ones. The model needs none of its old images.")
       : empty("Start a model", "Put a few dozen photos of each class into a folder of its name, and drop the folders in. Good parts alone are enough to find defects.");
   });
@@ -95,7 +95,7 @@ function reviewView() {
     if (!store.images.length) return empty("No images are here", "Taught images are deleted unless you keep them. Drop some in, and the model points out which labels it doubts.");
     const unseen = store.images.filter((image) => !image.predicted).length;
     return h("div.row.heading", {},
-      edited().length > 0 && button(`Apply ${countOf(edited().length, "correction")}`, () => post("apply"), "primary", { id: "apply", disabled: store.isBusy }),
+      button(`Apply ${countOf(edited().length, "correction")}`, () => post("apply"), "primary", { id: "apply", disabled: store.isBusy || !edited().length }),
       store.state.canUndo && button("Undo the last corrections", () => post("undo"), "", { id: "undo", disabled: store.isBusy }),
       store.state.unjudged > 0 && h("span.soft", {}, unseen ? `The model has ${countOf(unseen, "image")} left to look at…` : "The model is making up its mind…"));
   });

@@ -9,6 +9,7 @@ import ssl
 from pathlib import Path
 
 import pytest
+import studio
 import torch
 from helpers import files_of
 from hosts import (
@@ -300,3 +301,16 @@ def test_processes_keep_to_loopback_and_stop_cleanly(hosts):
         blocked = hosts.spawn("federation", "start", "federation")
         blocked.finish(code=1)
     assert "Address already in use" in blocked.err
+
+
+def test_the_app_teaches_and_evaluates_at_the_sites(hosts, tiny, monkeypatch):
+    with studio.running(hosts.folder.path, tiny, monkeypatch) as app:
+        wait_until(
+            lambda: {site["status"] for site in app.get("federation").json()["sites"]} == {"online"}
+        )
+        assert app.get("federation").json()["running"]
+        taught = app.job("federation/learn", good="digit 0")
+        assert (taught["state"], "Summing" in str(taught["notes"])) == ("done", True), taught
+        assert app.job("federation/evaluate")["result"]["defect_detection"]["defects"] == 80
+        point = app.job("federation/threshold", miss_at_most=5)["result"]
+    assert tppr.info(hosts.root / "a/model").operating_point.threshold == point["threshold"]

@@ -48,12 +48,12 @@ def pace(hosts, monkeypatch):
     monkeypatch.setattr(streams, "_IMAGES_AT_ONCE", 1)
     monkeypatch.setattr(summing, "_SECONDS_WORTH_SAVING", 0)
     pace, turns = SimpleNamespace(passed=0, stalls_at=None), Semaphore(0)
-    features, result = StatisticsModel.features, Errand.result
+    read, result = StatisticsModel.read, Errand.result
 
-    def one_by_one(model, pixels):
+    def one_by_one(model, *given):
         pace.is_held = True
         turns.acquire(timeout=60)
-        found = features(model, pixels)
+        found = read(model, *given)
         pace.passed += 1
         return found
 
@@ -66,7 +66,7 @@ def pace(hosts, monkeypatch):
         return answer
 
     pace.is_held, pace.release, hosts.offline = False, turns.release, {"b", "c"}
-    monkeypatch.setattr(StatisticsModel, "features", one_by_one)
+    monkeypatch.setattr(StatisticsModel, "read", one_by_one)
     monkeypatch.setattr(Errand, "result", when_held_or_done)
     yield pace
     turns.release(100)

@@ -118,13 +118,13 @@ def test_a_method_that_needs_each_site_s_reply_goes_without_masks(make_hosts, ca
 @pytest.fixture
 def passed(monkeypatch):
     """How many images have passed an encoder."""
-    sizes, features = [], StatisticsModel.features
+    sizes, read = [], StatisticsModel.read
 
-    def counted(model, pixels):
+    def counted(model, pixels, *more):
         sizes.append(len(pixels))
-        return features(model, pixels)
+        return read(model, pixels, *more)
 
-    monkeypatch.setattr(StatisticsModel, "features", counted)
+    monkeypatch.setattr(StatisticsModel, "read", counted)
     return sizes
 
 

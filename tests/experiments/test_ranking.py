@@ -38,9 +38,9 @@ def test_differences_are_paired_by_seed_and_a_yardstick_is_not_the_best():
     comparison = comparison_of(lwf=[59, 68, 77.5], ewc=[60, 70, 80, 90], joint=[95], hgp=[50])
     places = list(ranking(comparison))
     assert [(row.name, best.name) for row, best in places] == [
-        (name, "ewc") for name in ("joint", "ewc", "lwf", "hgp")
+        (name, "ewc") for name in ("ewc", "lwf", "hgp", "joint")
     ]
-    joint, _, (mean, margin), last = (paired_difference(*place) for place in places)
+    _, (mean, margin), last, joint = (paired_difference(*place) for place in places)
     assert (joint, last) == ((35, None), (-10, None))
     expected = stats.ttest_rel([59, 68, 77.5], [60, 70, 80]).confidence_interval()
     assert (mean - margin, mean + margin) == pytest.approx(expected)

@@ -118,6 +118,7 @@ def test_every_tap_of_the_fused_vit_is_transformers_own(tiny_dinov2):
     for depth, state in enumerate(states, 1):
         expected |= {Tap("class", depth): state[:, 0], Tap("mean", depth): state[:, 1:].mean(1)}
         expected[Tap("spread", depth)] = state[:, 1:].std(1, correction=0)
+        expected[Tap("patches", depth)] = state[:, 1:].flatten(1)
     assert expected.keys() == encoder.taps.keys()
     for readout in [*((tap,) for tap in expected), tuple(expected)[::-1]]:
         found = encoder(inputs, encoder.no_prompts, readout=readout)

@@ -99,7 +99,9 @@ def predictions_of(
         if keep and found.heat is not None:
             laid = heat_map(picture, found.heat, card.preprocessing.tiles)
             more |= {"heat_map": keep(path, laid.png()), "peak": laid.peak}
-        for label in found.logits.argsort(descending=True, stable=True)[:top].tolist():
+        # Several labels can all round to a probability of 1.
+        ranked = found.logits if card.multi_label else found.probabilities
+        for label in ranked.topk(min(top, len(names))).indices.tolist():
             score = round(float(found.probabilities[label]), 6)
             predictions.append(Prediction(path, names[label], score, **more))
     return predictions

@@ -15,10 +15,11 @@ import pytest
 class FakeHub:
     def __init__(self, cache, monkeypatch):
         self.cache, self.requests, self.reachable = cache, [], True
-        self._uploads, self._newest = {}, {}
+        self._uploads, self._newest, self.lists = {}, {}, True
         self._from_cache = huggingface_hub.snapshot_download
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(huggingface_hub, "snapshot_download", self._snapshot_download)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", self._file_download)
         # `fail` raises what no `except Exception` catches.
         monkeypatch.setattr(socket, "getaddrinfo", lambda *to, **_: pytest.fail(f"Asked {to}"))
         monkeypatch.setattr(socket.socket, "connect", lambda _, to: pytest.fail(f"Asked {to}"))
@@ -39,13 +40,19 @@ class FakeHub:
     def empty_cache(self):
         shutil.rmtree(self.cache)
 
+    def _file_download(self, name, file, revision=None):
+        snapshot = self._snapshot_download(name, revision, [file], by_name=True)
+        if not Path(snapshot, file).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        return f"{snapshot}/{file}"
+
     def _snapshot_download(self, name, revision=None, allow_patterns=("*",), **options):
         if options.get("local_files_only"):
             return self._from_cache(
                 name, revision=revision, allow_patterns=allow_patterns, **options
             )
-        if not self.reachable:
-            self.requests.append((name, revision))
+        if not self.reachable or not (self.lists or options.get("by_name")):
+            self.requests += [(name, revision)] * (not options.get("by_name"))
             raise ConnectionError("no network")
         commit = revision or self._newest[name]
         files = [

@@ -41,6 +41,12 @@ def test_a_cached_model_needs_no_request(hub, upload):
     assert len(hub.requests) == 1
 
 
+def test_a_mirror_that_lists_no_files_is_asked_by_name(hub, upload):
+    commit, hub.lists = upload("first"), False
+    assert weights_in(locate(NAME, FILES)) == "first"
+    assert revision_of(NAME) == commit
+
+
 def test_a_pin_fetches_its_own_commit(hub, upload):
     pinned = at_revision(NAME, first := upload("first"))
     upload("second")

@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +22,10 @@ Kind = Literal["model", "dataset"]
 
 COMMIT = "[0-9a-f]{40}"
 _BYTES_WORTH_TELLING = 10**6
+_USUAL_FILES = [
+    *("preprocessor_config.json", "modules.json", "1_Pooling/config.json", "tokenizer.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "vocab.txt", "model.safetensors"),
+]
 _REPOSITORY_NAME = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)(?:@({COMMIT}))?")
 
 
@@ -119,9 +124,24 @@ def _download(name: str, patterns: list[str], kind: Kind) -> Path:
             logger.info("Downloading '%s', %s. It is kept for later.", repository, decimal(size))
         return Path(snapshot_download(repository, **wanted))
     except Exception as error:  # the hub client passes on its HTTP library's own exceptions
+        if kind == "model" and (folder := _by_names(repository, revision, patterns)):
+            return folder
         noun = "model" if kind == "model" else "data set"
         raise TpprError(
             f"'{name}' is not a local path, and no {noun} of that name could be downloaded from "
             f"huggingface.co ({first_line(error)}). Check the name and the connection, or give "
             "a local folder. docs/offline.md shows how to carry one here."
         ) from error
+
+
+def _by_names(repository: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """A mirror may serve files, but no list of them. The usual names are then asked for."""
+    from huggingface_hub import errors, hf_hub_download
+
+    with suppress(Exception):  # the caller has the first fault to tell of
+        folder = Path(hf_hub_download(repository, "config.json", revision=revision)).parent
+        for file in (f for f in _USUAL_FILES if any(fnmatch(f, pattern) for pattern in patterns)):
+            with suppress(errors.EntryNotFoundError):
+                hf_hub_download(repository, file, revision=folder.name)
+        return _cached(f"{repository}@{folder.name}", patterns)
+    return None

@@ -195,6 +195,11 @@ def test_the_version_needs_no_command(tppr_command):
     assert tppr_command("--version") == (0, f"tppr {metadata.version('tppr')}\n", "")
 
 
+def test_help_marks_a_required_flag_in_plain_brackets(tppr_command):
+    assert " [required]" in tppr_command("learn", "--help").out
+    assert "\\[" not in tppr_command("learn", "--help").out
+
+
 def test_help_loads_no_heavy_library():
     command = [sys.executable, "-X", "importtime", "-m", "tppr", "run", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -7,12 +7,16 @@ from collections.abc import Callable
 from typing import Annotated
 
 import typer
+import typer.core
 
 from tppr.cli import corrections, experiments, federation, models, site
 from tppr.cli.display import showing_messages
 from tppr.cli.options import with_groups
 from tppr.core.errors import TpprError, first_line, is_out_of_memory
 from tppr.core.text import printable
+
+# Typer escapes brackets for rich wherever that is installed, even in plain help.
+typer.core.HAS_RICH = False
 
 app = typer.Typer(
     add_completion=False,

@@ -1,5 +1,6 @@
 """`serve`, on loopback."""
 
+import io
 import json
 import logging
 import shutil
@@ -15,6 +16,7 @@ import uvicorn
 from browser import chromium, texts, wait_for
 from helpers import write_classes
 from parts import part, write_parts
+from PIL import Image
 
 import tppr
 from tppr.apps import routes, serving
@@ -91,6 +93,7 @@ def test_serving_leaves_the_callers_log_file_open(serve, tmp_path):
 def test_bad_requests_get_their_reason(serve, photo, monkeypatch):
     monkeypatch.setattr(routes, "MOST_BYTES", 20_000)
     monkeypatch.setattr(routes, "MOST_FILES", 2)
+    Image.new("1", (8000, 8000)).save(vast := io.BytesIO(), "PNG")
     chunks = iter(
         [b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n', bytes(30_000)]
     )
@@ -99,6 +102,7 @@ def test_bad_requests_get_their_reason(serve, photo, monkeypatch):
         for answer, status, reason in [
             (post(client, photo.read_bytes(), b"text"), 422, "'1.png': not a known image"),
             (post(client, photo.read_bytes()[:90]), 422, "damaged"),
+            (post(client, vast.getvalue()), 422, "50 megapixels"),
             (client.post("/predict"), 422, "file"),
             (post(client, *[photo.read_bytes()] * 3), 413, "2 files"),
             (post(client, bytes(30_000)), 413, "MB"),
@@ -106,6 +110,11 @@ def test_bad_requests_get_their_reason(serve, photo, monkeypatch):
             (client.get("/model", headers={"host": "rebound.example"}), 403, "localhost"),
         ]:
             assert (answer.status_code, reason in answer.text) == (status, True)
+
+
+def test_more_files_than_the_form_parser_takes_are_too_many(serve):
+    with serve() as client:
+        assert post(client, *[b"x"] * 1001).status_code == 413
 
 
 def test_a_full_queue_refuses_at_once_and_a_stalled_upload_loses_its_place(

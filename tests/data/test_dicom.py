@@ -1,11 +1,13 @@
 import struct
 from functools import partial
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
+import pydicom
 import pytest
 from pictures import COLOUR, GREY, SIDE, as_rgb, dataset, dicom, spread
-from pydicom import uid
+from pydicom import pixels, uid
 
 from tppr.data.decoding import Framing, UnreadableImage, decode, read_picture, reading
 
@@ -15,6 +17,7 @@ STORED = spread(GREY, 600, 1620)
 RESCALE = {"RescaleSlope": 1, "RescaleIntercept": -1024}
 WINDOW = {"WindowCenter": 86.5, "WindowWidth": 1021}
 SIGNED = spread(GREY, -424, 596, "i2")
+RISING = np.linspace(0, 4095, 1021)
 lossless_jpeg = partial(imagecodecs.jpeg8_encode, lossless=True, bitspersample=12)
 
 
@@ -22,6 +25,13 @@ def table(entries, first, bits):
     item = dataset()
     item.add_new("LUTDescriptor", "US", [len(entries), first, bits])
     item.add_new("LUTData", "US", entries.round().astype(int).tolist())
+    return [item]
+
+
+def packed_table(first=600):
+    """Entries of 8 bits, two to a word."""
+    (item,) = table(np.zeros(1022), first, 8)
+    item.add_new("LUTData", "OW", np.linspace(0, 255.25, 1022).round().astype("u1").tobytes())
     return [item]
 
 
@@ -88,6 +98,31 @@ SAVED = {
         ),
         GREY,
     ),
+    "enhanced, with a VOI table": (
+        dicom(
+            STORED,
+            12,
+            SharedFunctionalGroupsSequence=[
+                dataset(FrameVOILUTSequence=[dataset(VOILUTSequence=table(RISING, 600, 12))])
+            ],
+        ),
+        GREY,
+    ),
+    "VOI table from below zero": (
+        dicom(STORED, 12, **RESCALE, VOILUTSequence=table(RISING, 2**16 - 424, 12)),
+        GREY,
+    ),
+    "VOI table in bytes": (dicom(STORED, 12, VOILUTSequence=packed_table()), GREY),
+    **{
+        f"8 bits in 16, {syntax.name}": (
+            dicom(GREY.astype("u2"), 8, syntax, lambda v, e=encode: e(v.astype("u1"))),
+            GREY,
+        )
+        for syntax, encode in [
+            (uid.JPEGLSLossless, imagecodecs.jpegls_encode),
+            (uid.JPEGLosslessSV1, partial(imagecodecs.jpeg8_encode, lossless=True)),
+        ]
+    },
     "8 bits": (dicom(DARK), DARK),
     "colour": (dicom(COLOUR), COLOUR),
     "palette": (
@@ -180,3 +215,29 @@ def test_without_pydicom_the_extra_is_named(monkeypatch):
     monkeypatch.setattr(reading, "find_spec", lambda _: None)
     with pytest.raises(UnreadableImage, match=r"\.\[dicom\]"):
         decode(dicom(TWELVE), SIDE)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pydicom_s_own_samples_look_as_it_shows_them():
+    """Those that come with it, and that it can decode here."""
+    compared = 0
+    for file in sorted((Path(pydicom.__file__).parent / "data/test_files").glob("*.dcm")):
+        try:
+            scan = pydicom.dcmread(file)
+            values = pixels.pixel_array(scan, index=0)
+        except Exception:
+            continue
+        if scan.PhotometricInterpretation == "PALETTE COLOR":
+            values = pixels.apply_color_lut(values, scan)
+        elif values.ndim == 2:
+            values = pixels.apply_voi_lut(pixels.apply_modality_lut(values, scan), scan)
+            values = -1.0 * values if scan.PhotometricInterpretation == "MONOCHROME1" else values
+        picture = reading._read(file.read_bytes(), Framing(SIDE))
+        if picture.extent:  # it states no range, and a usual one may leave it few levels
+            picture = reading._read(file.read_bytes(), Framing(SIDE, str(picture.extent[1])))
+        ours = np.asarray(picture.image)
+        ours = ours if values.ndim == 3 else ours[..., 0]
+        if np.ptp(values):
+            assert np.corrcoef(ours.ravel(), values.ravel())[0, 1] > 0.99, file.name
+            compared += 1
+    assert compared > 30

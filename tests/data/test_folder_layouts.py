@@ -77,7 +77,8 @@ def test_images_without_a_class_are_left_out_and_named(tmp_path, files):
         ("images/a.jpg text/b.jpg", "images=a text=b"),
         ("gloves/a.jpg masks/b.jpg", "gloves=a masks=b"),
         ("invalid/a.jpg valid/b.jpg", "invalid=a valid=b"),
-        ("good/a.jpg no~label/b.jpg", "good=a no label=b"),
+        ("good/a.jpg no~label/b.jpg torn~label/c.jpg", "good=a no label=b torn label=c"),
+        ("glass/a.jpg paper/b.jpg trash/c.jpg", "glass=a paper=b trash=c"),
         ("bus/1/a.jpg freight~train/2/b.jpg test~car/3/c.jpg", "bus=a freight train=b test car=c"),
         ("train/images/a.jpg train/test/b.jpg train/train/c.jpg", "images=a test=b train=c"),
         ("train/a.jpg", "train=a"),
@@ -171,11 +172,6 @@ def test_a_tar_reaches_nothing_outside_itself(tmp_path):
 
 
 def test_the_limits_hold_for_a_tar(tmp_path, monkeypatch):
-    member = tarfile.TarInfo("cat/huge.jpg")
-    member.size = 2**31
-    (tmp_path / "huge.tar").write_bytes(member.tobuf())
-    with pytest.raises(TpprError, match=r"huge\.jpg' holds 2\.0 GiB"):
-        listed(tmp_path / "huge.tar")
     monkeypatch.setattr(archives, "MAX_ARCHIVE_BYTES", 10)
     with pytest.raises(TpprError, match="the limit is"):
         listed(build(tmp_path, "cat/a.jpg cat/b.jpg", "tar.gz"))

@@ -53,7 +53,7 @@ def test_a_window_holds_in_every_lesson_and_in_predict(tppr_command, settings, t
         tppr_command("learn", plain, "--site", twins, *flags)
     assert digests(deep) == digests(plain)
     assert scores(deep, scans) == scores(plain, twins)
-    assert [read_card(model).preprocessing.window for model in (deep, plain)] == ["0:4095", "auto"]
+    assert [read_card(model).preprocessing.window for model in (deep, plain)] == ["0:4095", "fit"]
     with pytest.raises(TpprError, match="window = 0:4095, which cannot change"):
         tppr.learn(deep, scans, settings={"window": "0:1023"})
 
@@ -83,15 +83,56 @@ def test_a_run_takes_a_window_and_one_of_format_1_keeps_its_mapping(tiny_setting
     assert run("old") == began != run("new")
 
 
-def test_different_guesses_are_reported_within_a_source_and_between_two(tmp_path):
+def test_check_fits_one_range_to_all_sources(tmp_path):
     scans = write_scans(tmp_path / "a")
-    assert "0:4095 for" in tppr.check(scans)[0].warnings[0]
-    assert tppr.check(scans, window="0:4095")[0].warnings == []
     (tmp_path / "b").mkdir()
     shutil.move(scans / "dark", tmp_path / "b")
-    first, second = tppr.check([scans, tmp_path / "b"])
-    assert (first.warnings, "read as 0:4095" in first.layout) == ([], True)
-    assert "read as 0:1023" in second.warnings[0]
+    for found in tppr.check([tmp_path / "b", scans]):
+        assert (found.warnings, "read as 0:4095" in found.layout) == ([], True)
+
+
+@pytest.mark.parametrize("kinds", [("u2", "u2"), ("f4", "f4"), ("f4", "u2")])
+def test_the_first_deep_pictures_fix_the_range_for_all_later_ones(kinds, tiny, tmp_path, caplog):
+    """The dark ones would fit into 10 bits, and those that are floats into 8."""
+    deep, plain = tmp_path / "deep", tmp_path / "plain"
+    for month in range(3):
+        twins = write_scans(tmp_path / f"twins{month}", 4 * month, deep=False)
+        scans = write_scans(tmp_path / f"scans{month}", 4 * month, deep=month > 0)
+        for folder, kind in zip(("dark", "bright"), kinds, strict=True) if month else ():
+            for file in (scans / folder).iterdir():
+                file.write_bytes(tiff(np.asarray(Image.open(file)).astype(kind)))
+        if month == 2:
+            shutil.rmtree(scans / "bright")
+            shutil.rmtree(twins / "bright")
+        tppr.learn(deep, scans, settings=tiny | {"window": "auto"})
+        tppr.learn(plain, twins, settings=tiny)
+    assert digests(deep) == digests(plain)
+    assert scores(deep, scans) == scores(plain, twins)
+
+    (scans / "dark/hot.tif").write_bytes(tiff(spread(GREY, 0, 16000).astype(kinds[0])))
+    assert len(tppr.predict(deep, scans)) == 4
+    assert "hot.tif (outside the model's range 0:4095 (it spans 0:16000)" in caplog.text
+
+
+def test_sites_on_other_hosts_fix_one_range_together(tiny, tmp_path):
+    hosts = Hosts(tmp_path, tiny)
+    twins = [write_scans(tmp_path / f"twins{n}", 4 * n, False) for n in range(3)]
+    for number, site in enumerate(hosts.workers):
+        write_scans(tmp_path / f"{site}-images", 4 * number)
+    for folder in ("a-images", "twins0"):
+        shutil.rmtree(tmp_path / folder / "bright")
+    hosts.learn()
+    tppr.learn(tmp_path / "plain", twins, settings=tiny)
+    assert scores(tmp_path / "a/model", tmp_path / "a-images") == scores(
+        tmp_path / "plain", twins[0]
+    )
+
+
+def test_a_stored_model_goes_on_reading_each_picture_alone(default_model, tmp_path):
+    card = shutil.copytree(default_model, tmp_path / "model") / "model.json"
+    card.write_text(card.read_text().replace('"window": "fit"', '"window": "auto"'))
+    tppr.learn(card.parent, write_scans(tmp_path / "scans"), settings={"window": "auto"})
+    assert read_card(card.parent).preprocessing.window == "auto"
 
 
 def test_a_model_of_format_1_keeps_its_mapping_and_warns_of_blanks(tmp_path, monkeypatch, caplog):

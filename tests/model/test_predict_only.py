@@ -1,5 +1,6 @@
 """The form of a model that only answers."""
 
+import io
 import json
 import shutil
 from dataclasses import replace
@@ -46,6 +47,16 @@ def test_it_answers_as_the_full_model_does(model, request, photos, tmp_path):
     assert tppr.predict(tmp_path, photos, top=3) == tppr.predict(full, photos, top=3)
     assert tppr.load(tmp_path).predict(photos) == tppr.load(full).predict(photos)
     assert tppr.evaluate(tmp_path, photos) == tppr.evaluate(full, photos)
+
+
+def test_a_loaded_model_reads_open_files(default_model, photos):
+    model, path = tppr.load(default_model), min(photos.rglob("*.png"))
+    (written := io.BytesIO()).write(path.read_bytes())
+    with path.open("rb") as file, path.open() as text:
+        found = [*model.predict(written), *model.predict([file, path])]
+        with pytest.raises(tppr.TpprError, match="binary mode"):
+            model.predict(text)
+    assert [replace(row, path=str(path)) for row in found] == model.predict(path) * 3
 
 
 def test_it_holds_nothing_that_only_learning_needs(default_model, photos, tmp_path):

@@ -2,14 +2,16 @@
 
 import asyncio
 import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Annotated, Any
 
 import torch
-from fastapi import APIRouter, FastAPI, HTTPException, Query, Request, UploadFile
+from fastapi import APIRouter, FastAPI, HTTPException, Query, Request, Response, UploadFile
 from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException as StarletteException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tppr.apps.pages import render
@@ -28,8 +30,26 @@ _SECONDS_TO_UPLOAD = 120
 _OPEN_ROUTES = ("/", "/health", "/openapi.json")
 
 
+class _FewFiles(APIRoute):
+    """Starlette stops reading at a thousand files, and would call that a bad request."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def counted(request: Request) -> Response:
+            try:
+                await request.form(max_files=MOST_FILES)
+            except StarletteException as error:
+                if not error.detail.startswith("Too many"):
+                    raise
+                raise HTTPException(413, f"A request may have {MOST_FILES} files.") from error
+            return await handle(request)
+
+        return counted
+
+
 def prediction_routes(current: Callable[[], Model]) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=_FewFiles)
     workers = ThreadPoolExecutor(torch.get_num_threads(), "tppr-request")
 
     refusals = {code: {"description": why} for code, why in _REFUSALS.items()}
@@ -39,8 +59,6 @@ def prediction_routes(current: Callable[[], Model]) -> APIRouter:
         file: list[UploadFile], top: Annotated[int, Query(ge=1)] = 1, heat_maps: bool = False
     ) -> JSONResponse:
         """The likeliest classes of each image, best first. A heat map comes as a data URL."""
-        if len(file) > MOST_FILES:
-            raise HTTPException(413, f"A request may have {MOST_FILES} files.")
         names = [storable(upload.filename or "") for upload in file]
         contents = (upload.file.read() for upload in file)  # read in the worker's thread
         work = workers.submit(

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 TOKEN_VARIABLE = "TPPR_TOKEN"
+MOST_PIXELS = 50 * 10**6
+"""To decode for one request. A JPEG is decoded at down to an eighth of its side."""
 _SECONDS_BETWEEN_LOOKS = 1.0
 
 
@@ -32,7 +34,7 @@ class Newest:
         self._folder, self._load = folder, load
         self._seen = self._stamp()
         self.predictor = load(None)
-        self.model = Model(self.predictor)
+        self.model = Model(self.predictor, MOST_PIXELS)
 
     def follow(self, stopped: Event) -> None:
         while not stopped.wait(_SECONDS_BETWEEN_LOOKS):
@@ -45,7 +47,7 @@ class Newest:
         try:
             predictor = self._load(self.predictor)
             verify(predictor.folder, predictor.card)
-            self.predictor, self.model = predictor, Model(predictor)
+            self.predictor, self.model = predictor, Model(predictor, MOST_PIXELS)
             logger.info("Took up a new version, of %d classes.", len(self.model.info.classes))
         except Exception as error:  # whatever is wrong with it, the old one still works
             logger.warning("Keeping the version that was loaded. %s", first_line(error))

@@ -6,6 +6,7 @@ from pathlib import Path
 from tppr.config.resolving import Config, Setup, defaults_behind, resolve
 from tppr.core.errors import TpprError
 from tppr.core.settings_files import Flat, Presets, flatten
+from tppr.data.decoding import AUTO, FIT
 from tppr.data.names import ClassIndex
 from tppr.federated.roles import Purpose
 from tppr.methods import check_fit, find_method
@@ -32,9 +33,17 @@ _FIXED_AT_CREATION = (
 )
 
 
-def lesson_config(card: ModelCard | None, flags: Flat) -> tuple[Config[Setup], str | None]:
-    """Also the name of the model's preset, which may be among the flags. Only `totals` has one."""
+def lesson_config(
+    card: ModelCard | None, flags: Flat, private: bool = False
+) -> tuple[Config[Setup], str | None]:
+    """Also the name of the model's preset, which may be among the flags. Only `totals` has one.
+
+    A `private` model fits no range to its pictures, since its budget does not pay for that.
+    """
     flags = dict(flags)
+    if str(flags.get("window", AUTO)).strip().lower() == AUTO and not private:
+        window = card.preprocessing.window if card else FIT
+        flags |= {"window": window} if window.startswith(FIT) else {}
     given = flags.pop("preset", None)
     preset = str(given or _DEFAULT).strip().lower()
     recipe = _PRESETS.read(preset)

@@ -1,5 +1,6 @@
 """Zip and tar archives as trees. A member's name never becomes a path on disk."""
 
+import copy
 import errno
 import io
 import lzma
@@ -15,15 +16,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import inflate64
+
 from tppr.core.errors import TpprError, first_line
 from tppr.core.progress import Listener, Meter
-from tppr.data.trees import Tree, check_size, is_litter
+from tppr.data.trees import MAX_FILE_BYTES, Tree, check_size, is_litter
 
 MAX_ARCHIVE_BYTES = 2**39
-# zipfile raises a RuntimeError for a compression that it lacks.
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError)
-_FAULTS = (*_DAMAGE, OSError, UnicodeError, RuntimeError)
-_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_FAULTS = (*_DAMAGE, OSError, ValueError, RuntimeError)
+_ENCRYPTED, _UTF8_NAME, _DEFLATE64 = 0x1, 0x800, 9
 
 
 def is_archive(path: Path) -> bool:
@@ -42,6 +44,8 @@ def open_archive(
         if tarfile.is_tarfile(path):  # first, as a tar that ends with a zip passes for one
             return _Tar(path, resources, encoding or "utf-8", listener)
         return _Zip(path, resources, encoding or "utf-8")
+    except TpprError:
+        raise
     except _FAULTS as error:
         raise TpprError(
             f"'{path}' is not a readable archive (a zip or a tar file): {first_line(error)}"
@@ -72,10 +76,15 @@ class _Archive(Tree):
         return self._member(file).size
 
     def read(self, file: str) -> bytes:
-        self._member(file)  # a missing file is no damage
+        check_size(self.name(file), self.size(file))  # nor is a missing file any damage
         try:
             with self.open(file) as stream:
                 return stream.read()
+        except NotImplementedError as error:
+            raise TpprError(
+                f"'{self.path}' has a kind of compression that tppr cannot read. "
+                "Unpack it and give the folder."
+            ) from error
         except _FAULTS as error:
             raise TpprError(
                 f"The archive is damaged at '{self.name(file)}': {first_line(error)}"
@@ -114,7 +123,17 @@ class _Zip(_Archive):
 
     def open(self, file: str) -> IO[bytes]:
         check_size(self.name(file), self.size(file))
-        return self._zip.open(self._zip.infolist()[self._member(file).place])
+        if (info := self._zip.infolist()[self._member(file).place]).compress_type != _DEFLATE64:
+            return self._zip.open(info)
+        raw, inflater, content = copy.copy(info), inflate64.Inflater(), io.BytesIO()
+        raw.compress_type, raw.file_size = zipfile.ZIP_STORED, info.compress_size
+        del raw.CRC  # which is of the unpacked bytes
+        with self._zip.open(raw) as packed:
+            while content.tell() <= info.file_size and (piece := packed.read(2**12)):
+                content.write(inflater.inflate(piece))
+        if zlib.crc32(content.getbuffer()) != info.CRC:
+            raise zipfile.BadZipFile("Bad CRC-32")
+        return io.BytesIO(content.getvalue())
 
 
 class _Tar(_Archive):
@@ -141,7 +160,6 @@ class _Tar(_Archive):
             self._members[file] = None if target in self._links else self._members.get(target)
 
     def _take(self, archive: tarfile.TarFile, info: tarfile.TarInfo, in_place: bool) -> None:
-        check_size(self.name(info.name), info.size)  # at once: listing on would unpack it
         member = _Member(info.size, info.offset_data if in_place else self._content.tell())
         is_link = info.islnk() or info.issym()
         if not (info.isfile() or is_link) or not (file := self._add(info.name, member)):
@@ -152,7 +170,7 @@ class _Tar(_Archive):
         if is_link:
             start = posixpath.dirname(info.name) if info.issym() else ""
             self._links[file] = posixpath.normpath(posixpath.join(start, info.linkname))
-        elif not in_place and (stream := archive.extractfile(info)):
+        elif not in_place and info.size <= MAX_FILE_BYTES and (stream := archive.extractfile(info)):
             if shutil.disk_usage(folder := tempfile.gettempdir()).free < info.size + 2**26:
                 raise TpprError(
                     f"'{folder}' has no room for the content of '{self.path}'. "

@@ -15,9 +15,9 @@ from tppr.core.label_sets import all_labels, by_label
 from tppr.core.progress import Listener, Meter
 from tppr.core.text import storable
 from tppr.data.catalogue import Catalogue
-from tppr.data.decoding import AUTO, Framing, Remarks, checked_window
+from tppr.data.decoding import AUTO, FIT, Framing, Remarks, checked_window
 from tppr.data.decoding.framing import tile_boxes
-from tppr.data.decoding.windows import Window
+from tppr.data.decoding.windows import Window, fitted, ranges_in
 from tppr.data.names import ClassIndex, alike_pairs, tidy
 from tppr.data.read_options import ReadOptions, read_options
 from tppr.data.scanning import Keeper, Scan, first_rows, scan
@@ -75,13 +75,18 @@ def check(
         raise TpprError("Give at least one source.")
     options = read_options(read, multi_label)
     try:
-        checker = Checker(Framing(_SIDE, checked_window(window)), options, progress)
+        window = FIT if checked_window(window) == AUTO else checked_window(window)
     except ValueError as error:
         raise TpprError(f"The window {error}; got {window!r}.") from error
     with ExitStack() as resources:
         listing = partial(open_source, read=options, listener=progress, quiet=True, download=False)
-        catalogues = [resources.enter_context(listing(name, True)) for name in names]
-        return [checker.check(*pair).report for pair in zip(names, catalogues, strict=True)]
+        catalogues = [(name, resources.enter_context(listing(name, True))) for name in names]
+        try:
+            found = check_all(catalogues, Framing(_SIDE, window), options, progress)
+        except Unfixed as unfixed:
+            framing = Framing(_SIDE, fitted(window, unfixed.extents))
+            found = check_all(catalogues, framing, options, progress)
+    return [checked.report for checked in found]
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,34 @@ class Checked:
     """That its labels stand for."""
 
 
-class Checker:
+class Unfixed(TpprError):
+    """The window has no range yet for some training pictures. Fix one, and read them again."""
+
+    def __init__(self, source: str, extents: set[tuple[str, Window]]) -> None:
+        super().__init__(f"'{source}' has deep pictures of a kind that the model was never taught.")
+        self.extents = extents
+
+
+def check_all(
+    catalogues: Sequence[tuple[str, Catalogue]],
+    framing: Framing,
+    options: ReadOptions,
+    listener: Listener | None,
+    known: Sequence[str] = (),
+    keep: Keeper | None = None,
+) -> list[Checked]:
+    checker, found, unfixed = _Checker(framing, options, listener, known), [], []
+    for source, catalogue in catalogues:
+        try:
+            found.append(checker.check(source, catalogue, keep))
+        except Unfixed as error:
+            unfixed.append((source, error.extents))
+    if unfixed:
+        raise Unfixed(unfixed[0][0], set().union(*(extents for _, extents in unfixed)))
+    return found
+
+
+class _Checker:
     """Takes the sources of one lesson in turn, and compares each with those before it."""
 
     def __init__(
@@ -105,7 +137,6 @@ class Checker:
         self._framing, self._options, self._listener = framing, options, listener
         self._classes = ClassIndex(all_labels(known), warn=lambda _: None)
         self._train, self._test = _Pool(), _Pool()
-        self._ranges: dict[Window, str] = {}
 
     def check(self, source: str, catalogue: Catalogue, keep: Keeper | None = None) -> Checked:
         """`keep` is shown the training pictures."""
@@ -113,6 +144,8 @@ class Checker:
         remarks = Remarks(self._framing.window, any_blank=True)
         meter = Meter(total, self._listener, activity=f"Reading {source}")
         train = scan(catalogue.train, self._framing, meter, keep, remarks)
+        if self._framing.window.startswith(FIT) and remarks.unfixed:
+            raise Unfixed(source, remarks.unfixed)
         test = scan(catalogue.test, self._framing, meter, remarks=remarks)
         if not train.readable and not test.readable and (train.skipped or not catalogue.unlabelled):
             cause = f" {name_some(train.skipped, 3)}" if train.skipped else ""
@@ -128,11 +161,10 @@ class Checker:
             *self._on_names(all_labels(counts)),
             *_on_copies(self._train, self._test, self._options.multi_label),
             *remarks.warnings(),
-            *self._on_ranges(source, remarks.ranges),
         ]
         report = SourceCheck(
             source=storable(source),
-            layout=storable(_layout(catalogue, remarks.ranges)),
+            layout=storable(_layout(catalogue, self._framing.window)),
             classes=by_label({tidy(name): count for name, count in counts.items()}),
             training_images=sum(counts.values()),
             test_split=catalogue.test_split and storable(catalogue.test_split),
@@ -153,22 +185,13 @@ class Checker:
         if pairs:
             yield f"Classes with near-identical names, which stay apart: {name_some(pairs, 5)}"
 
-    def _on_ranges(self, source: str, ranges: list[Window]) -> Iterator[str]:
-        others = [(other, name) for other, name in self._ranges.items() if other not in ranges]
-        if ranges and others:
-            yield (
-                f"Deep pictures were read as {ranges[0]} in '{source}', but as {others[0][0]} in "
-                f"'{others[0][1]}'. If the devices are alike, give their range as --window."
-            )
-        self._ranges |= dict.fromkeys(ranges, source)
 
-
-def _layout(catalogue: Catalogue, ranges: list[Window]) -> str:
+def _layout(catalogue: Catalogue, window: str) -> str:
     parts = [catalogue.layout]
     for name, count in catalogue.notes.unused_splits.items():
         parts.append(f"'{name}' ({count:,}) is neither taught nor scored")
-    if len(ranges) == 1:
-        parts.append(f"deep pictures read as {ranges[0]}")
+    if ranges := ranges_in(window):
+        parts.append(f"deep pictures read as {' or '.join(map(str, ranges.values()))}")
     return "; ".join(parts)
 
 

@@ -22,6 +22,10 @@ class ReadOptions(Section):
 
     class_level: int | None = Field(default=None, ge=1)
     """The level of folders that names the classes; 1 is directly inside the source."""
+    leave_out: str | None = None
+    """Folders that hold no class, by name, with commas between."""
+    masks: Literal["skip", "keep"] | None = None
+    """Whether flat pictures with a photo's name and size are left out, or are taught."""
     table: str | None = None
     """The file or sheet that holds the labels, or "none" to go by the folders."""
     image_column: str | None = None

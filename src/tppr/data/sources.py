@@ -10,13 +10,14 @@ from tppr.core import hub
 from tppr.core.errors import TpprError, name_some
 from tppr.core.progress import Listener, Meter
 from tppr.data.archives import is_archive, open_archive
-from tppr.data.catalogue import Catalogue, Entries, Entry, Store
+from tppr.data.catalogue import Catalogue, Entries, Entry, Notes, Store
 from tppr.data.decoding import Framing
 from tppr.data.formats import class_folders, digits, label_tables, parquet, published
 from tppr.data.images import warn_of_skipped
 from tppr.data.read_options import MultiLabelOptions, Read, ReadOptions, Source, read_options
 from tppr.data.scanning import scan
 from tppr.data.several_labels import with_copies_joined
+from tppr.data.sifting import sift
 from tppr.data.tables.files import is_table
 from tppr.data.trees import DiskTree, Tree, read_file
 
@@ -107,8 +108,12 @@ def list_every_image(name: str, resources: ExitStack, *, files_only: bool = Fals
 
 def _catalogue(source: Source) -> Catalogue:
     """By the first layout that applies. Class folders are the last resort."""
+    sifted = Notes()
+    if not source.table:
+        sift(source.tree, source.options, sifted)
     found = published.read(source) or parquet.read(source) or label_tables.read(source)
     found = found or class_folders.read(source)
+    found.notes.left_out |= sifted.left_out
     taught = found.counts(found.train)
     if taught and (untaught := [name for name in found.counts(found.test) if name not in taught]):
         found.notes.warn(

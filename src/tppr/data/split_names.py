@@ -14,14 +14,20 @@ TRAINING = ""
 
 _IMAGES = r"(?:jpe?g|png|all|raw)?(?:images?|imgs?|photos?|pictures?|pics|data(?:set)?)"
 _FILLER = rf"{_IMAGES}|sets?|splits?|files|folder|samples|labels?|list|final|public|private"
+_NOT = "un|no[nt]?|without|needs?|to(?:be)?|ohne|nicht|sin|sans|sem|senza"
+_SORTED = "label|class(?:if|[ée]|$)|sort|categor|annot|tag|assign|review|[eé]ti[qck]|klass"
+_PREDICT = "(?:to)?pred(?:ict(?:ions?)?)?|inference"
 # A name with words of two roles has the earlier one: train_val is for training.
 _ROLES: dict[Role, str] = {
-    "unlabelled": "unlabell?ed|tolabel|(?:to)?pred(?:ict(?:ions?)?)?|inference",
+    "unlabelled": rf"(?:{_NOT})(?:{_SORTED})\w*|{_PREDICT}|[未无][标分]\w+",
     "train": "train(?:ing|val)?|entra[iî]nement|entrenamiento|treino|训练集?",
     "test": "test(?:ing|e)?|h[oe]ldout|prueba|测试集?",
     "validation": "val(?:id(?:ation|ate|ierung)?)?|dev(?:el(?:opment)?)?|eval(?:uation)?|验证集?",
 }
-_ANNOTATIONS = r"annotations?|annots?|labels?|masks?|segmentations?|groundtruth|gt|thumbnails"
+_ANNOTATIONS = r"annotations?|annots?|labels?|masks?|seg(?:mentations?)?|groundtruths?|gt"
+_LEFTOVERS = r"thumbs|thumbnails?|previews|recyclebin|recycler|papierkorb|corbeille|lostfound"
+# These are fair names for classes, unless a sign marks them as the system's.
+_MARKED_LEFTOVERS = r"[#@$~_].*(?:recycl|trash|thumb|snapshot|cache|delet|backup|te?mp).*"
 
 
 class SplitName(NamedTuple):
@@ -61,6 +67,11 @@ def says_annotations(name: str) -> bool:
     return re.fullmatch(_ANNOTATIONS, "".join(_words(name))) is not None
 
 
+def says_leftovers(name: str) -> bool:
+    is_plain = re.fullmatch(_LEFTOVERS, "".join(_words(name)))
+    return bool(is_plain or re.fullmatch(_MARKED_LEFTOVERS, name, re.IGNORECASE))
+
+
 def same_split(one: str, other: str) -> bool:
     return name_key(one) == name_key(other)
 
@@ -76,5 +87,9 @@ def _is_word(stems: str, word: str) -> bool:
 
 def _words(name: str) -> list[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).casefold()
-    joined = re.sub(r"(h[oe]ld|to)[\s_-](?=out|label|predict)", r"\1", spaced)
+    joined = re.sub(
+        rf"(?<![^\W_])(h[oe]ld|{_NOT})[\s_-](?:be[\s_-]|yet[\s_-])?(?=out|predict|{_SORTED})",
+        r"\1",
+        spaced,
+    )
     return re.findall(r"[^\W\d_]+", joined)

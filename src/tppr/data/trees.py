@@ -17,10 +17,18 @@ _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "ic
 # Files that commonly lie beside photos. Any other file is tried as an image, whatever its suffix.
 _NOT_IMAGES = re.compile(
     r"\.(aae|avi|cache|csv|docx?|html?|ini|ipynb|jsonl?|labels|li?st|log|mat|md|mov|mp4|names"
-    r"|ndjson|ods|parquet|pdf|py|rtf|tar(\.\w+)?|tgz|toml|tsv|txt|xls[xm]?|xml|xmp|ya?ml|zip)$"
+    r"|manifest|ndjson|ods|parquet|pdf|py|rtf|tar(\.\w+)?|tgz|toml|tsv|txt|xls[xm]?|xml|xmp|ya?ml|zip)$"
     r"|(^|/)(readme|licen[cs]e|dicomdir)$",
     re.IGNORECASE,
 )
+
+
+class TooLarge(TpprError, OSError):
+    """Among other images, it is skipped like any file that cannot be read."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"'{name}' holds {reason}.")
+        self.strerror = f"too large ({reason})"
 
 
 class Tree(ABC):
@@ -126,4 +134,4 @@ def read_file(path: Path) -> bytes:
 
 def check_size(name: str, size: int, limit: int = MAX_FILE_BYTES) -> None:
     if size > limit:
-        raise TpprError(f"'{name}' holds {size / 2**30:.1f} GiB; the limit is {limit >> 30} GiB.")
+        raise TooLarge(name, f"{size / 2**30:.1f} GiB; the limit is {limit >> 30} GiB")

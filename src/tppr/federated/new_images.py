@@ -16,7 +16,7 @@ from tppr.core.errors import TpprError, name_some
 from tppr.core.progress import Listener
 from tppr.core.seeding import torch_stream
 from tppr.data.catalogue import NO_LABEL, Catalogue, Entries
-from tppr.data.checking import Checked, Checker
+from tppr.data.checking import Checked, check_all
 from tppr.data.decoding import Framing
 from tppr.data.images import Images, warn_of_skipped
 from tppr.data.names import ClassIndex
@@ -99,9 +99,9 @@ def read_sites(
         for source, *_ in sources
     ]
     framing, sites = setup.framing, []
-    checker, kept = Checker(framing, read, listener, known), KeptPictures()
-    for site, catalogue in zip(sources, catalogues, strict=True):
-        checked, source = checker.check(site.source, catalogue, kept.offer), site.source
+    kept, named = KeptPictures(), [(s.source, c) for s, c in zip(sources, catalogues, strict=True)]
+    found = check_all(named, framing, read, listener, known, kept.offer)
+    for site, (source, catalogue), checked in zip(sources, named, found, strict=True):
         unlabelled = catalogue.unlabelled[: None if with_unlabelled else 0]
         _report(checked, catalogue, len(unlabelled))
         stream = stream_of(checked.train, framing, kept)

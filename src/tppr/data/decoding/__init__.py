@@ -8,10 +8,11 @@ from tppr.data.decoding.framing import Framing, enlarge, views_of
 from tppr.data.decoding.picture import Picture, UnreadableImage
 from tppr.data.decoding.reading import Content, decode, read_picture, require_picture
 from tppr.data.decoding.remarks import Remarks
-from tppr.data.decoding.windows import AUTO, LEGACY, checked_window
+from tppr.data.decoding.windows import AUTO, FIT, LEGACY, checked_window
 
 __all__ = [
     "AUTO",
+    "FIT",
     "LEGACY",
     "Content",
     "Framing",

@@ -109,8 +109,13 @@ def read_tiff(content: bytes) -> Samples:
 
 def _tiff_values(page: "TiffPage", file_size: int) -> Values:
     """(height, width, samples) of the page's first slice."""
+    from tifffile import TIFF
+
     if page.dtype is None or page.dtype.kind not in "buif":
         raise UnreadableImage("its values are not plain numbers; save it as a 16-bit TIFF")
+    if page.compression not in TIFF.DECOMPRESSORS:
+        kind = getattr(page.compression, "name", page.compression)
+        raise UnreadableImage(f"TIFF compressed as {kind}; save it with LZW or Deflate")
     check_size(page.imagelength * page.imagewidth, page.nbytes)
     tile = math.prod(page.chunks)  # which may be larger than the picture
     check_size(tile // page.samplesperpixel, tile * page.dtype.itemsize)

@@ -3,6 +3,7 @@
 import io
 import zlib
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,14 +81,16 @@ def _decompressed(scan: Dataset) -> Values:
     if syntax in uid.JPEG2000TransferSyntaxes:
         return jpeg2000_values(frame)
     # A frame that claims another size than its file is refused before it is decoded.
-    channels = (scan.SamplesPerPixel,) if scan.SamplesPerPixel > 1 else ()
-    out = np.empty((scan.Rows, scan.Columns, *channels), f"u{scan.BitsAllocated // 8}")
-    if not jpeg:
-        return imagecodecs.jpegls_decode(frame, out=out)
-    if b"\xff\xd9" not in frame[-16:]:  # libjpeg would make up the rest
-        raise UnreadableImage("damaged: the file is cut short")
-    as_stored = "RGB" if channels and syntax != uid.JPEGExtended12Bit else None
-    return imagecodecs.jpeg8_decode(frame, colorspace=as_stored, outcolorspace=as_stored, out=out)
+    shape = scan.Rows, scan.Columns, *[scan.SamplesPerPixel] * (scan.SamplesPerPixel > 1)
+    decode = imagecodecs.jpegls_decode
+    if jpeg:
+        if b"\xff\xd9" not in frame[-16:]:  # libjpeg would make up the rest
+            raise UnreadableImage("damaged: the file is cut short")
+        as_stored = "RGB" if shape[2:] and syntax != uid.JPEGExtended12Bit else None
+        decode = partial(imagecodecs.jpeg8_decode, colorspace=as_stored, outcolorspace=as_stored)
+    with suppress(ValueError):  # the frame's own depth counts, whatever the file allocates
+        return decode(frame, out=np.empty(shape, np.uint8))
+    return decode(frame, out=np.empty(shape, np.uint16))
 
 
 def _as_displayed(values: Values, scan: Dataset, part: str | None) -> Samples:
@@ -98,6 +101,7 @@ def _as_displayed(values: Values, scan: Dataset, part: str | None) -> Samples:
     if values.ndim == 3:
         return Samples(values, "RGB", stored.apply if stored else None, part=part)
     rescale = _for_first_frame(scan, "PixelValueTransformationSequence")
+    voi = _for_first_frame(scan, "FrameVOILUTSequence")
     if scan.get("Modality") == "CT" and values.itemsize > 1:
         stored = CT
     elif stored:
@@ -105,7 +109,7 @@ def _as_displayed(values: Values, scan: Dataset, part: str | None) -> Samples:
     return Samples(
         _rescaled(values, rescale)[..., None],
         "L",
-        _table(scan) or _window(scan) or (stored.apply if stored else None),
+        _table(voi, scan, rescale) or _window(voi) or (stored.apply if stored else None),
         white_is_zero=scan.PhotometricInterpretation == "MONOCHROME1"
         or scan.get("PresentationLUTShape") == "INVERSE",
         part=part,
@@ -142,18 +146,26 @@ def _rescaled(values: Values, rescale: Dataset) -> Values:
     return values.astype(np.float32) * float(slope) + float(intercept)
 
 
-def _table(scan: Dataset) -> ToLevels | None:
-    if not (tables := scan.get("VOILUTSequence")) or not tables[0].get("LUTData"):
+def _table(voi: Dataset, scan: Dataset, rescale: Dataset) -> ToLevels | None:
+    """pydicom needs its entries as 16 bits, and its first value with a sign (PS3.3, C.11.2.1.1)."""
+    if not (tables := voi.get("VOILUTSequence")) or not (data := tables[0].get("LUTData")):
         return None
     entries, first, bits = tables[0].LUTDescriptor
-    # pydicom holds the indices in the entries' type, where 8 bits would overflow.
-    tables[0].LUTDescriptor = [entries, first, 16]
-    to_levels = Window.of_bits(bits).apply
-    return lambda values: to_levels(processing.apply_voi(values.astype(np.int32), scan))
+    if isinstance(data, bytes):
+        order = "<" if scan.file_meta.TransferSyntaxUID.is_little_endian else ">"
+        data = np.frombuffer(
+            data, f"{order}u2" if len(data) >= 2 * (entries or 2**16) else "u1"
+        ).tolist()
+    is_signed = scan.get("PixelRepresentation") or (rescale.get("RescaleIntercept") or 0) < 0
+    first -= 2**16 * bool(is_signed and first >= 2**15)
+    plain, table = Dataset(), Dataset()
+    table.add_new("LUTDescriptor", "US", [entries % 2**16, 0, 16])
+    table.add_new("LUTData", "US", data)
+    plain.VOILUTSequence, to_levels = [table], Window.of_bits(bits).apply
+    return lambda values: to_levels(processing.apply_voi(values.astype(np.int32) - first, plain))
 
 
-def _window(scan: Dataset) -> ToLevels | None:
-    source = _for_first_frame(scan, "FrameVOILUTSequence")
+def _window(source: Dataset) -> ToLevels | None:
     # pydicom windows into the range of the stored bits, so it is told of 8.
     screen = Dataset()
     screen.PhotometricInterpretation = "MONOCHROME2"

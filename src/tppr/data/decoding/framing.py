@@ -28,6 +28,8 @@ class Framing(NamedTuple):
     """The longest side of an unsqueezed copy for people to look at, or 0 for none."""
     is_full: bool = False
     """Whether that copy needs every detail. The views may then differ a little."""
+    most_pixels: int = 0
+    """To decode, where that is to be fewer than usual."""
 
     @property
     def detail(self) -> int:

@@ -11,7 +11,15 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms
 
 from tppr.data.catalogue import Pixels
-from tppr.data.decoding.windows import AUTO, LEGACY, Values, Window, guess_window
+from tppr.data.decoding.windows import (
+    Values,
+    Window,
+    extent_of,
+    guess_window,
+    holds,
+    is_given,
+    ranges_in,
+)
 
 ToLevels = Callable[[Values], NDArray[np.uint8]]
 
@@ -43,7 +51,9 @@ class Picture:
     is_deep: bool = False
     """Whether its values had to be mapped to 8 bits."""
     guessed: Window | None = None
-    """The range taken for them, if neither the file nor the user gave one."""
+    """The range taken for them, if neither the file nor the window gave one."""
+    extent: tuple[str, Window] | None = None
+    """Then also their kind, and what a range for them must hold."""
     size: tuple[int, int] | None = None
     """Width and height of the upright original, once `image` may differ from it."""
     shown: Image.Image | None = None
@@ -71,13 +81,14 @@ class Samples:
         has_alpha = self.mode.endswith(("A", "a"))
         colour = self.values[..., :-1] if has_alpha else self.values
         is_deep, guessed = colour.dtype != np.uint8, None
-        if is_deep and window not in (AUTO, LEGACY):
+        if is_deep and is_given(window):
             levels = Window.parse(window).apply(colour)
         elif self.stated:
             levels = self.stated(colour)
+        elif is_deep and (fixed := _fixed_range(colour, window)):
+            levels = fixed.apply(colour)
         elif is_deep:
-            guessed = guess_window(colour)
-            levels = guessed.apply(colour)
+            levels = (guessed := guess_window(colour)).apply(colour)
         else:
             levels = colour
         if self.white_is_zero:
@@ -89,7 +100,23 @@ class Samples:
         if self.mode.endswith("a"):
             image = image.convert(self.mode.upper())
         image = to_rgb(upright(image, self.orientation), self.profile)
-        return Picture(image, self.part, is_deep, guessed)
+        if not guessed:
+            return Picture(image, self.part, is_deep)
+        extent = guessed if guessed == Window.of_bits(16) else extent_of(colour)
+        return Picture(image, self.part, is_deep, guessed, (colour.dtype.kind, extent))
+
+
+def _fixed_range(values: Values, window: str) -> Window | None:
+    """That of their own kind, or else another that holds them."""
+    ranges = ranges_in(window)
+    own = ranges.get(values.dtype.kind)
+    found = next((it for it in filter(None, [own, *ranges.values()]) if holds(it, values)), None)
+    if own and not found:
+        raise UnreadableImage(
+            f"outside the model's range {own} (it spans {extent_of(values)}); scale it to that, or "
+            "teach a new model with a --window that holds all"
+        )
+    return found
 
 
 def samples_of(values: Values) -> Samples:
@@ -138,6 +165,6 @@ def check_size(pixels: int, unpacked_bytes: int) -> None:
         raise UnreadableImage("over the limit of 1 GiB when unpacked; scale it down")
 
 
-def too_many_pixels() -> UnreadableImage:
-    limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
+def too_many_pixels(most: int = 0) -> UnreadableImage:
+    limit = (most or 2 * (Image.MAX_IMAGE_PIXELS or 0)) // 10**6
     return UnreadableImage(f"over the limit of {limit} megapixels; scale it down")

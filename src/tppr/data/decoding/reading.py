@@ -28,7 +28,8 @@ from tppr.data.decoding.picture import (
 from tppr.data.decoding.windows import AUTO, LEGACY, Values
 
 Content = bytes | Values | Image.Image
-"""An image file's bytes, or a picture that is already decoded."""
+"""An image file's bytes, or a picture that is already decoded. An array is RGB: turn OpenCV's BGR
+with `array[..., ::-1]`."""
 
 # Raster formats only: Pillow would hand PostScript to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "HEIF")
@@ -41,11 +42,15 @@ _DICOM_STARTS = (b"\2\0\0\0UL", b"\x08\0\0\0", b"\x08\0\5\0", b"\x08\0\x08\0", b
 def read_picture(content: Content, framing: Framing) -> Picture:
     """Its image has the square views, one below the other."""
     try:
-        picture = _read(content, framing.detail, framing.window)
+        picture = _read(content, framing)
     except UnreadableImage:
         raise
     except Image.DecompressionBombError as error:
         raise too_many_pixels() from error
+    except MemoryError as error:
+        raise UnreadableImage("too large for the memory that is free; scale it down") from error
+    except NotImplementedError as error:
+        raise UnreadableImage(f"of a kind that tppr cannot read: {first_line(error)}") from error
     except Exception as error:  # each decoder fails in its own way
         raise UnreadableImage(f"damaged: {first_line(error)}") from error
     return framing.frame(picture)
@@ -63,7 +68,8 @@ def decode(content: Content, side: int, window: str = AUTO) -> Pixels:
     return read_picture(content, Framing(side, window)).pixels
 
 
-def _read(content: Content, detail: int, window: str) -> Picture:
+def _read(content: Content, framing: Framing) -> Picture:
+    window = framing.window
     if isinstance(content, Image.Image):
         return _render(content, window)
     if isinstance(content, np.ndarray):
@@ -77,24 +83,26 @@ def _read(content: Content, detail: int, window: str) -> Picture:
 
         return dicom.read(content).render(window)
     try:
-        return _read_file(content, detail, window)
-    except (UnreadableImage, Image.DecompressionBombError):
+        return _read_file(content, framing)
+    except (UnreadableImage, Image.DecompressionBombError, MemoryError):
         raise
     except Exception as error:
         if content.startswith(_TIFF_STARTS):  # Pillow knows only some kinds
             return deep.read_tiff(content).render(window)
         if mended := mending.mended(content):
             with suppress(UnidentifiedImageError):
-                return _read_file(mended, detail, window)
+                return _read_file(mended, framing)
         if isinstance(error, UnidentifiedImageError):
             raise UnreadableImage(_why_unknown(content)) from error
         raise
 
 
-def _read_file(content: bytes, detail: int, window: str) -> Picture:
+def _read_file(content: bytes, framing: Framing) -> Picture:
     image = Image.open(io.BytesIO(content), formats=_readable_formats())
-    stored = image.size
-    image.draft(None, (detail, detail))
+    stored, window = image.size, framing.window
+    image.draft(None, (framing.detail, framing.detail))
+    if 0 < framing.most_pixels < image.width * image.height:
+        raise too_many_pixels(framing.most_pixels)
     is_reduced = image.size != stored
     # Pillow cuts deep colour to 8 bits and misreads some deep TIFF, but older models saw just that.
     if window != LEGACY and (samples := deep.read(content, image)):

@@ -31,6 +31,7 @@ class Remarks:
         self.window, self._any_blank = window, any_blank
         self._partial, self._blank, self._deep_blank = list[str](), list[str](), list[str]()
         self._guessed = defaultdict[Window, list[str]](list)
+        self.unfixed = set[tuple[str, Window]]()
         self.sizes = Counter[tuple[int, int]]()
 
     def add(self, name: str, picture: Picture) -> None:
@@ -41,18 +42,18 @@ class Remarks:
             (self._deep_blank if picture.is_deep else self._blank).append(name)
         if picture.guessed:
             self._guessed[picture.guessed].append(name)
-
-    @property
-    def ranges(self) -> list[Window]:
-        """The first few that were guessed."""
-        return list(self._guessed)[:_MOST_NAMED]
+        if picture.extent:
+            self.unfixed.add(picture.extent)
 
     def warnings(self) -> list[str]:
         found = []
         if names := _some(self._partial):
             found.append(f"Used only a part of the files that hold several pictures: {names}.")
         if len(self._guessed) > 1:
-            ranges = "; ".join(f"{one} for {_some(self._guessed[one])}" for one in self.ranges)
+            ranges = "; ".join(
+                f"{one} for {_some(self._guessed[one])}"
+                for one in list(self._guessed)[:_MOST_NAMED]
+            )
             found.append(
                 f"Deep pictures that state no range were read with {len(self._guessed):,} "
                 f"different ones: {ranges}. If they come from one device, dark ones have been "

@@ -1,6 +1,7 @@
 """One folder for each class, perhaps inside wrapping folders and split folders."""
 
 import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -119,16 +120,38 @@ class _Survey:
         classes = []
         for folder in folders:
             stands_in = split and len(folders) == 1 and _names_no_class(folder, parent)
-            if folder.key not in self._taught and (stands_in or _only_unlabelled(folder)):
-                self.notes.leave_out(NO_LABEL, folder.files())
-                self.unlabelled += [] if split else folder.rows
-            else:
+            if folder.key in self._taught or not (
+                stands_in or self._is_apart(folder, folders, split)
+            ):
                 classes.append(folder)
+            else:
+                self.notes.leave_out(NO_LABEL, folder.files())
+                self.unlabelled += folder.rows if _is_unlabelled(folder) and not split else []
+        _refuse_repeats(classes)
         has_splits = not split and splits_inside_classes(parent, classes)
         if classes and not split:
             self._doubt(parent, classes, has_splits)
         for folder in classes:
             self._place(folder, split, has_splits)
+
+    def _is_apart(self, folder: Folder, folders: list[Folder], split: str) -> bool:
+        """Whether it is named as unlabelled or held out, and not as the classes beside it are:
+        `no label` beside `torn label`, `valid` beside `invalid`, or `test` beside `train`."""
+        if not (named := plain_split(folder.name)) or named.role == "train":
+            return False
+        if re.search("unlabel|to.?label|pred|infer", folder.key):
+            return True
+        others, word = (
+            [f for f in folders if f is not folder],
+            re.sub(r"^un|.*[\W_]", "", folder.key),
+        )
+        is_kin = any(word in f.key or (f.split and f.split.role == "train") for f in others)
+        if is_kin or not others or (split and named.held_out):
+            return False
+        if len(others) == 1:
+            raise _class_or_not(folder, f"beside only '{others[0].name}', and may be no class")
+        self.notes.warn(f"If '{folder.name}' is a class, pass --read class_level={folder.level}.")
+        return True
 
     def _doubt(self, parent: Folder, classes: list[Folder], has_splits: bool) -> None:
         """Speak up where the folders' names are unlikely to be those of classes."""
@@ -178,6 +201,25 @@ class _Survey:
         split, wanted = folder.split, self._source.options.test_split
         held = (split and split.held_out) or (wanted and same_split(folder.name, wanted))
         return folder.name if held else None
+
+
+def _refuse_repeats(classes: list[Folder]) -> None:
+    """A folder that holds the other classes again is a copy, a batch or a bin."""
+    keys = {folder.key for folder in classes}
+    for folder in classes:
+        again = [inner for inner in folder.folders if inner.key in keys and inner.key != folder.key]
+        if again and 2 * len(again) >= len(folder.folders) and folder.sorts_its_images:
+            raise _class_or_not(
+                folder, f"with the classes inside it again: {names_of(again, 3)}"[:-1]
+            )
+
+
+def _class_or_not(folder: Folder, doubt: str) -> TpprError:
+    return TpprError(
+        f"'{folder.tree.path}' has '{folder.name}' {doubt}. To leave it out, pass --read "
+        f"leave_out={shlex.quote(folder.name)}. If it is a class, pass "
+        f"--read class_level={folder.level}."
+    )
 
 
 def _is_unlabelled(folder: Folder) -> bool:

@@ -32,7 +32,7 @@ def read(source: Source) -> Catalogue | None:
     options, locator = source.options, Locator(source.tree, source.options.image_folder)
     if source.table:
         is_image = partial(locator.is_image, folder="")
-        tables = open_tables(source.tree, source.table, options.encoding, is_image)
+        tables = open_tables(source.tree, source.table, options, is_image)
         tables = _called(source, tables, []) if len(tables) > 1 else tables
         return _list(source, tables, locator).catalogue
     if options.class_level or (options.table or "").casefold() == NONE:
@@ -92,19 +92,24 @@ def _called(source: Source, tables: list[Table], faults: list[TpprError]) -> lis
 
 def _discover(source: Source, locator: Locator) -> tuple[list[Table], list[TpprError]]:
     """The tables that list images of the tree, and the faults of files that might have."""
-    tables, faults = [], []
+    tables, faults = [], {}
     for file in _candidates(source.tree.files):
         is_image = partial(locator.is_image, folder=file[: file.rfind("/") + 1])
         try:
-            for table in open_tables(source.tree, file, source.options.encoding, is_image):
+            for table in open_tables(source.tree, file, source.options, is_image):
                 if not _names_numbers(table):
                     column = find_image_column(table, source.options, is_image)
                     if any(is_image(cells[column]) for cells in table.sample):
                         tables.append(table)
         except TpprError as fault:
-            if _MEANT_AS_TABLE.search(file) and not isinstance(fault, NoImageTable):
-                faults.append(fault)
-    return tables, faults
+            if not isinstance(fault, NoImageTable):
+                faults[file] = fault
+    # Most JSON is no table, so its faults count only where there is no other.
+    return tables, [
+        fault
+        for file, fault in faults.items()
+        if _MEANT_AS_TABLE.search(file) or (not tables and file.lower().endswith(".json"))
+    ]
 
 
 def _candidates(files: list[str]) -> list[str]:

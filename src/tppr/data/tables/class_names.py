@@ -50,6 +50,12 @@ def _read(source: Source, file: str, used: Collection[int]) -> dict[int, str] | 
             return None  # `labels.txt` is as usual a name for a list of images
         content = top + text.read()
     listed = _from_json(name, content) if file.lower().endswith(".json") else _from_lines(content)
+    return names_by_number(name, listed, used, first)
+
+
+def names_by_number(
+    name: str, listed: dict[int, str] | list[str], used: Collection[int], first: int | None
+) -> dict[int, str]:
     if isinstance(listed, list):
         if first is None and 0 not in used and max(used) < len(listed):
             raise TpprError(

@@ -114,13 +114,17 @@ def find_columns(
     if len(rest) > 1 and all(table.header[c] and all(map(is_mark, values[c])) for c in rest):
         return Columns(table, rest, split, sites=site)
     if len(rest) > 1:
-        problem = "does not say" if any(table.header) else "needs a header to say"
-        raise TpprError(
-            f"'{table.name}' {problem} which column holds the label. Pass --read "
-            f"label_column=NAME, with one of {_titles(table, rest)} Where each class has a column, "
-            "give them all, with commas."
-        )
+        raise _which_labels(table, rest)
     return Columns(table, rest, split, guessed=bool(rest), sites=site)
+
+
+def _which_labels(table: Table, columns: list[int]) -> TpprError:
+    problem = "does not say" if any(table.header) else "needs a header to say"
+    return TpprError(
+        f"'{table.name}' {problem} which column holds the label. Pass --read label_column=NAME, "
+        f"with one of {_titles(table, columns)} Where each class has a column, give them all, "
+        "with commas."
+    )
 
 
 def column_called(table: Table, name: str) -> int:
@@ -128,6 +132,8 @@ def column_called(table: Table, name: str) -> int:
         return table.header.index(name)
     if found := _with_headers(table, (header_key(name),)):
         return found[0]
+    if inner := [c for c in table.likely_labels if name in table.header[c].split(".")]:
+        return inner[0]
     if name.isdecimal() and 1 <= int(name) <= len(table.header):
         return int(name) - 1
     titles = _titles(table, range(len(table.header)))
@@ -138,7 +144,9 @@ def _named_labels(table: Table, options: ReadOptions, usual: tuple[str, ...]) ->
     if wanted := options.label_column:
         names = [wanted] if wanted in table.header else wanted.split(",")
         return [column_called(table, name.strip()) for name in names]
-    if found := _with_headers(table, usual) or list(table.class_names):
+    if len(table.likely_labels) > 1 and not _with_headers(table, usual):
+        raise _which_labels(table, table.likely_labels)
+    if found := _with_headers(table, usual) or list(table.class_names) or table.likely_labels:
         return found[:1]
     found = _with_headers(table, headers.OTHER_LABEL)
     return found if len(found) == 1 else []

@@ -6,6 +6,7 @@ from typing import TypeVar
 from tppr.core.errors import TpprError, name_some
 from tppr.data.catalogue import Notes
 from tppr.data.names import name_key
+from tppr.data.read_options import ReadOptions
 from tppr.data.split_names import TRAINING, same_split, split_name
 from tppr.data.tables import delimited, json_records, parquet, workbook
 from tppr.data.tables.table import IsImage, Table
@@ -19,15 +20,15 @@ def is_table(file: str) -> bool:
     return file.lower().endswith(_SUFFIXES)
 
 
-def open_tables(tree: Tree, file: str, encoding: str | None, is_image: IsImage) -> list[Table]:
+def open_tables(tree: Tree, file: str, options: ReadOptions, is_image: IsImage) -> list[Table]:
     """`is_image` shows where an unusual header ends."""
     if file.lower().endswith(workbook.SUFFIXES):
         return workbook.tables(tree, file, is_image)
     if file.lower().endswith(json_records.SUFFIXES):
-        return [json_records.open_table(tree, file, encoding)]
+        return [json_records.open_table(tree, file, options, is_image)]
     if file.lower().endswith(parquet.SUFFIXES):
         return [parquet.open_table(tree, file)]
-    return delimited.tables(tree, file, encoding, is_image)
+    return delimited.tables(tree, file, options.encoding, is_image)
 
 
 def assign_splits(tables: list[AnyTable], wanted: str | None, notes: Notes) -> dict[AnyTable, str]:

@@ -18,7 +18,11 @@ from tppr.data.trees import DiskTree, Tree
 
 _FOREIGN = re.compile(r"/|[A-Za-z]:/|~/|\w+://")
 _URL = re.compile(r"\w{2,}://|/data/(upload|local-files)/")
-_UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")  # Label Studio's
+# What tools put before and after the name of an upload, to make it unique.
+_PREFIX, _POSTFIX = (
+    re.compile(r"^([0-9a-f]{4,}[-_.]+)*?[0-9a-f]{6,}[-_.]+"),
+    re.compile(r"[-_]\w{7}$|_\w+\.rf\.\w+$"),
+)
 _LONGEST_TAIL = 3
 
 
@@ -66,7 +70,7 @@ class Locator:
         path = cell.replace("\\", "/")
         if _URL.match(path):
             path = unquote(path.partition("?d=")[2] or path.partition("?")[0]).replace("\\", "/")
-        attempts = [path, _UPLOAD_PREFIX.sub("", path)]
+        attempts = [path]
         if "/" not in path and _fold(label) in self._folder_names:
             attempts.insert(0, f"{label}/{path}")
         inside = posixpath.normpath(posixpath.join(folder, self._image_folder)) + "/"
@@ -76,7 +80,23 @@ class Locator:
                 found = [file for file in found if file.startswith(inside)]
             if found:
                 return found
-        return []
+        return self._renamed(path) if _FOREIGN.match(cell) else []
+
+    def _renamed(self, path: str) -> list[str]:
+        """An upload's name has lost its spaces and brackets, and gained something random."""
+        stem = without_image_suffix(_fold(path).rpartition("/")[2])
+        stems = stem, _PREFIX.sub("", stem), _POSTFIX.sub("", stem)
+        found = next(filter(None, map(self._by_letters.get, map(_letters, stems))), [])
+        return [file for file in found if _parts(file)[-1] != stem]  # a namesake was ruled out
+
+    @cached_property
+    def _by_letters(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for file in self._images:
+            found.setdefault(_letters(without_image_suffix(file.rpartition("/")[2])), []).append(
+                file
+            )
+        return found
 
     def _ending_like(self, parts: list[str]) -> list[str]:
         """The files that share the longest end with `parts`, and do not contradict the rest."""
@@ -135,6 +155,10 @@ def _images_in(tree: DiskTree, folders: list[str]) -> list[str]:
 def _fold(text: str) -> str:
     """Windows ignores case, and macOS stores accents apart."""
     return unicodedata.normalize("NFC", text).casefold()
+
+
+def _letters(stem: str) -> str:
+    return re.sub(r"[\W_]", "", _fold(stem))
 
 
 def _parts(path: str) -> list[str]:

@@ -44,6 +44,8 @@ class Table:
     sheet: str | None = None
     class_names: dict[int, list[str]] = field(default_factory=dict)
     """What the numbers of a column stand for, where the file says so."""
+    likely_labels: list[int] = field(default_factory=list)
+    """The columns that may hold the labels, where their names cannot tell."""
 
     @cached_property
     def sample(self) -> list[list[str]]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from rich.filesize import decimal
 
 from tppr.core import hub
 from tppr.core.records import Tensors
+from tppr.data.decoding.windows import FIT, Window, ranges_in
 from tppr.deployment.operator.coordinator import HEADER_BYTES, Coordinator, Step
 from tppr.deployment.operator.delivery import deliver
 from tppr.deployment.operator.remote_sites import RemoteSites
@@ -49,6 +51,11 @@ def learn(
         if coordinator.rules.masked is not False and lesson.federation.method.exposes_sites:
             logger.warning("Under this method, masks do not hide each site's own part.")
         summaries = _survey(lesson, coordinator, terms)
+        while ranges := [
+            (k, Window(*r)) for told in summaries.values() for k, r in told.ranges.items()
+        ]:
+            lesson.fix_ranges(ranges)
+            summaries = _survey(lesson, coordinator, terms)
         for site in (site for site in summaries if summaries[site].withdraws):
             withdraw(site, lesson, coordinator)
         if lesson.card is not lesson.stored and any(told.gives for told in summaries.values()):
@@ -129,6 +136,14 @@ def _survey(
             raise Refused("it corrects a class that it cannot have given to")
         if not set(reply.summary.corrects).issuperset(reply.summary.empties):
             raise Refused("its reply is malformed")
+        window = lesson.setup.window
+        for kind, (black, white) in reply.summary.ranges.items():
+            if (
+                not window.startswith(FIT)
+                or kind in ranges_in(window)
+                or not 0 < white - black < inf
+            ):
+                raise Refused("its reply is malformed")
         summaries[site] = reply.summary
 
     step = Step("Reading the images", order, take, _SUMMARY_BYTES)

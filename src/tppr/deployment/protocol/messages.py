@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat
 from torch import Tensor
 
 from tppr.core.errors import TpprError
@@ -269,6 +269,10 @@ class DataSummary(BaseModel):
     """Those of them of which it then has no image left."""
     unlabelled: bool = False
     """Whether it adds or takes out unlabelled images."""
+    ranges: dict[Literal["u", "i", "f"], tuple[FiniteFloat, FiniteFloat]] = Field(
+        default_factory=dict
+    )
+    """Of deep pictures for which the window has none yet. The site then says nothing else."""
     withdraws: bool = False
     holds_out: bool = False
     """Under masks only: whether it has images enough to hold some out."""

@@ -15,6 +15,8 @@ from torch import Tensor
 from tppr.config.resolving import Config, Setup, as_resolved
 from tppr.core.errors import TpprError, name_some
 from tppr.core.progress import Listener
+from tppr.data.checking import Unfixed
+from tppr.data.decoding.windows import FIT, fitted, ranges_in
 from tppr.data.names import ClassIndex
 from tppr.data.sites import SiteSource
 from tppr.data.streams import ImageStream
@@ -94,7 +96,13 @@ class LessonImages:
         self.old_labels = torch.zeros(0).long()
         """Of the corrected images: `UNKNOWN` where the model lacks one."""
         self._withdraws, spending = folder.withdraws, Spending(folder.path / "budget")
-        self.summary = self._under_budget(terms, spending) if terms else self._plain(spending)
+        try:
+            self.summary = self._under_budget(terms, spending) if terms else self._plain(spending)
+        except Problem as problem:
+            if terms or not isinstance(unfixed := problem.__cause__, Unfixed):
+                raise
+            ranges = {"ranges": ranges_in(fitted(FIT, unfixed.extents))}
+            self.summary = DataSummary.model_validate(dict(self._summary([], None)) | ranges)
 
     def _plain(self, spending: Spending) -> DataSummary:
         setup, method = self.federation.config.general, self.federation.method

@@ -11,6 +11,7 @@ from tppr.config.lessons import lesson_config
 from tppr.core.errors import TpprError, name_some
 from tppr.core.records import Record
 from tppr.core.settings_files import flatten
+from tppr.data.decoding.windows import Window
 from tppr.data.names import ClassIndex
 from tppr.deployment.protocol.messages import Standing, Survey
 from tppr.deployment.site.folder import SiteFolder
@@ -41,7 +42,7 @@ def preview(
     if terms and not terms.classes:
         raise no_class_names(terms.budget)
     rules = SiteRules.read(folder.rules)
-    config, _ = lesson_config(card, flatten(settings))
+    config, _ = lesson_config(card, flatten(settings), private=bool(terms))
     setup = config.general
     with ExitStack() as resources:
         try:
@@ -71,6 +72,11 @@ def _what_leaves(
     images: LessonImages, federation: Federation, card: ModelCard | None
 ) -> Iterator[str]:
     names, terms, masked = images.summary.classes, images.survey.terms, images.survey.masked
+    if ranges := images.summary.ranges:
+        found = ", ".join(str(Window(*ends)) for ends in ranges.values())
+        yield f"It would first send the range of its deep pictures, {found}."
+        yield "To see the rest, give that range as --window."
+        return
     if corrected := len(images.corrections.digests):
         yield f"It would carry the corrections of {corrected} images, and name their classes."
     if images.unlabelled:

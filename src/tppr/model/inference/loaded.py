@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import Image
 
 from tppr.core.errors import TpprError
 from tppr.data.decoding import Content, require_picture
+from tppr.data.preparing import content_of, each_image
 from tppr.data.sources import list_every_image
 from tppr.model.inference.description import ModelInfo, info_of
 from tppr.model.inference.heat_maps import Keeper, as_data_url, in_folder
@@ -17,15 +20,15 @@ from tppr.model.inference.prediction import Prediction, predictions_of
 from tppr.model.inference.predictor import Predictor
 from tppr.storage.files import StrPath
 
-Input = StrPath | Content
-"""A path, an image file's bytes, a PIL image, or an array (height, width[, channels])."""
+Input = StrPath | Content | IO[bytes]
+"""A path, an open file or its bytes, a PIL image, or an array (height, width[, channels])."""
 
 
 class Model:
     """From `load`. Threads may share it, and later changes to its folder do not reach it."""
 
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor = predictor
+    def __init__(self, predictor: Predictor, most_pixels: int = 0) -> None:
+        self._predictor, self._most_pixels = predictor, most_pixels
         self.info: ModelInfo = info_of(predictor.card)
         predictor.warn()
         self.predict(np.zeros((1, 1000, 3), np.uint8))  # the first pass is a slow one
@@ -44,19 +47,17 @@ class Model:
     ) -> list[Prediction]:
         """As `tppr.predict`, but an image that cannot be read is an error.
 
+        An array is RGB. OpenCV's are BGR, so give those as `array[..., ::-1]`.
         An image that has no path goes by its entry in `names`, or else by its place from 0.
         `heat_maps` is a folder, or True for data URLs.
         """
-        is_one = isinstance(images, str | bytes | PathLike | Image.Image) or (
-            isinstance(images, np.ndarray) and images.ndim < 4
-        )
-        inputs: Sequence[Input] = [images] if is_one else images  # type: ignore[assignment,list-item]
+        inputs = list(each_image(images))
         if names is not None and len(names) != len(inputs):
             raise TpprError(f"There are {len(inputs)} images, but {len(names)} names.")
         keep: Keeper | None = as_data_url if heat_maps else None
         if not isinstance(heat_maps, bool):
             keep = in_folder(Path(heat_maps))
-        framing = self._predictor.framing(heat_maps=bool(keep))
+        framing = self._predictor.framing(bool(keep))._replace(most_pixels=self._most_pixels)
         pictures = (
             (name, require_picture(name, read, framing))
             for place, image in enumerate(inputs)
@@ -73,11 +74,12 @@ def _contents(image: Input, name: str) -> Iterator[tuple[str, Callable[[], Conte
             yield from ((entry.name, entry.read) for entry in entries)
     elif isinstance(image, bytes | np.ndarray | Image.Image):
         yield name, lambda: image
+    elif hasattr(image, "read"):
+        yield str(getattr(image, "name", name)), partial(content_of, image)
     else:
         kind = type(image).__name__
-        raise TpprError(
-            f"Image {name} is a {kind}. Give a path, bytes, a PIL image or a NumPy array."
-        )
+        known = "a path, an open file, bytes, a PIL image or a NumPy array"
+        raise TpprError(f"Image {name} is a {kind}. Give {known}.")
 
 
 def load(

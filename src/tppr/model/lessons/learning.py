@@ -8,6 +8,7 @@ from typing import Any
 
 from tppr.core.errors import TpprError
 from tppr.core.progress import Listener
+from tppr.data.checking import Unfixed
 from tppr.data.sites import Sources, site_sources
 from tppr.data.sources import is_emptied
 from tppr.federated.new_images import (
@@ -112,9 +113,12 @@ def learn(
             filled = [site for site in filled if not note_held_out(site.source, lesson)]
         engine = lesson.federation.statistics_model
         with_unlabelled = engine is not None and engine.corrects_for_sites
-        found = read_sites(
-            filled, lesson.known, lesson.setup, resources, progress, read, with_unlabelled
-        )
+        reading = resources, progress, read, with_unlabelled
+        try:
+            found = read_sites(filled, lesson.known, lesson.setup, *reading)
+        except Unfixed as unfixed:
+            lesson.fix_ranges(unfixed.extents)
+            found = read_sites(filled, lesson.known, lesson.setup, *reading)
         if terms and spending:
             paths = [site.source for site in sources]
             local: Sites | None = private_sites(lesson, paths, found, terms, spending, grouping)

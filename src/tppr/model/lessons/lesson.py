@@ -4,8 +4,8 @@ import hashlib
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from tppr.core.label_sets import all_labels
 from tppr.core.progress import Listener
 from tppr.core.records import Record
 from tppr.data.catalogue import Entries
+from tppr.data.decoding.windows import Window, fitted
 from tppr.data.names import ClassIndex, name_key
 from tppr.data.streams import ImageStream, KeptPictures, read_stream
 from tppr.federated.cells import UNLABELLED
@@ -95,6 +96,11 @@ class Lesson(ABC):
         images = sum(sum(task.images.values()) for task in self.tasks if task.learned_at)
         has_more = not self.privacy and images > int((self.history.labels != UNLABELLED).sum())
         return has_more or any(task.sites for task in self.tasks)
+
+    def fix_ranges(self, found: Iterable[tuple[str, Window]]) -> None:
+        """From this lesson on, all deep pictures of those kinds are read alike."""
+        self.setup = self.setup.model_copy(update={"window": fitted(self.setup.window, found)})
+        self.federation.config = replace(self.federation.config, general=self.setup)
 
     def class_index(self) -> ClassIndex:
         return ClassIndex(self.known, aliases=self.aliases)

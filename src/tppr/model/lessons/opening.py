@@ -21,7 +21,7 @@ def open_lesson(
     card = find_card(folder)
     if card:
         check_is_full(card)
-    config, preset = lesson_config(card, flatten(settings))
+    config, preset = lesson_config(card, flatten(settings), private=bool(budget))
     pinned = name_for(card.backbone, config.general.backbone) if card else None
     privacy = card.privacy if card else budget
     federation = Federation(config, pinned=pinned, private=bool(privacy))

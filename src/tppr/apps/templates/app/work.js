@@ -32,7 +32,7 @@ function otherReadings(job, drop) {
     dismiss(job);
     await post(`drops/${drop}/add`, { read });
   };
-  const named = [...job.error.matchAll(/--read (\w+)=([^\s,]*[^\s,.])/g)].map(([, key, value]) => {
+  const named = [...job.error.matchAll(/--read (\w+)=(?:'(.*?)'|([^\s,]*[^\s,.]))/g)].map(([, key, quoted, value = quoted]) => {
     const typed = async () => {
       const given = await askName(`Which ${key.replace("_", " ")}?`, "Read it so", [], "", job.error);
       if (given) await again({ [key]: given })();

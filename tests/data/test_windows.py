@@ -80,7 +80,9 @@ def test_a_run_takes_a_window_and_one_of_format_1_keeps_its_mapping(tiny_setting
     began, config = run("old", window="legacy"), tmp_path / "old/config.toml"
     config.write_text(config.read_text().replace('window = "legacy"', ""))
     (tmp_path / "old/results.json").unlink()
-    assert run("old") == began != run("new")
+    assert run("old") == began != run("new") == run("given", window="0:4095")
+    assert read_card(tmp_path / "new/model").preprocessing.window == "fit u=0:4095"
+    assert run("each", window="auto") == run("each") != run("new")
 
 
 def test_check_fits_one_range_to_all_sources(tmp_path):

@@ -147,8 +147,7 @@ def test_the_published_recipe_has_the_presets_settings(hub_is_tiny):
     assert [cell.name for cell in cells] == ["fast", "default", "best"]
     for cell in cells:
         preset = lesson_config(None, {"preset": cell.name})[0]
-        in_a_run = preset.as_table() | {"window": "auto"}  # which fits no range
-        assert in_a_run.items() <= cell.config.as_table().items()
+        assert preset.as_table().items() <= cell.config.as_table().items()
 
 
 def test_a_preset_may_be_given_again_but_not_changed(tiny, digits, tmp_path, tppr_command):

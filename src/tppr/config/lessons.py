@@ -41,9 +41,9 @@ def lesson_config(
     A `private` model fits no range to its pictures, since its budget does not pay for that.
     """
     flags = dict(flags)
-    if str(flags.get("window", AUTO)).strip().lower() == AUTO and not private:
-        window = card.preprocessing.window if card else FIT
-        flags |= {"window": window} if window.startswith(FIT) else {}
+    if str(flags.get("window", FIT)).strip().lower() in (AUTO, FIT):
+        own = card.preprocessing.window if card else AUTO if private else FIT
+        flags |= {"window": own} if own.startswith((AUTO, FIT)) else {}
     given = flags.pop("preset", None)
     preset = str(given or _DEFAULT).strip().lower()
     recipe = _PRESETS.read(preset)

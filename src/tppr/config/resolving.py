@@ -14,7 +14,7 @@ from tppr.core.errors import TpprError, name_some
 from tppr.core.settings import AnyCase, Section
 from tppr.core.settings_files import Flat, flatten
 from tppr.data.dataset import DataSettings
-from tppr.data.decoding import AUTO, Framing, checked_window
+from tppr.data.decoding import AUTO, FIT, Framing, checked_window
 from tppr.data.decoding.framing import MOST_TILES
 from tppr.data.formats import digits
 from tppr.data.names import tidy
@@ -47,7 +47,7 @@ class Setup(Section):
     """An image encoder of transformers, by hub name or folder; or "resnet18", from scratch."""
     image_size: int = Field(default=224, ge=1, le=1024)
     """Side of the encoder's input in pixels: for a ViT, a multiple of its patch size."""
-    window: Annotated[str, AnyCase, AfterValidator(checked_window)] = AUTO
+    window: Annotated[str, AnyCase, AfterValidator(checked_window)] = FIT
     """The values that are black and white in a picture of more than 8 bits, as in "0:4095"."""
     seed: int = Field(default=2023, ge=0, lt=2**32)
     """Of all random choices."""
@@ -189,6 +189,7 @@ def defaults_behind(stored: Flat) -> Flat:
         if implied[key] == today[key]:
             del implied[key]
     # A method that joins a stored comparison must see the same pictures as the others.
+    implied |= {"window": AUTO} if stored.get("window") == AUTO else {}
     return {key if key == "window" else prefix + key: value for key, value in implied.items()}
 
 

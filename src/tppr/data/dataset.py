@@ -16,7 +16,8 @@ from tppr.core.progress import Listener, Meter
 from tppr.core.seeding import numpy_stream
 from tppr.core.settings import Section
 from tppr.data.catalogue import Catalogue, Entries
-from tppr.data.decoding import AUTO, Remarks
+from tppr.data.decoding import AUTO, FIT, Remarks
+from tppr.data.decoding.windows import fitted
 from tppr.data.images import ImageSet, Skipped, load_images, warn_of_skipped
 from tppr.data.names import tidy
 from tppr.data.read_options import ReadOptions
@@ -47,6 +48,8 @@ class Dataset:
     test: ImageSet
     train_digests: Tensor
     skipped: list[Skipped]
+    window: str = AUTO
+    """With the ranges that were fitted to the training images."""
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps(self.class_names).encode())
@@ -86,7 +89,11 @@ def load_dataset(
 ) -> Dataset:
     meter = Meter(len(catalogue.train) + len(catalogue.test), listener, activity="Reading images")
     remarks = Remarks(window)
-    train, test = (load_images(s, side, meter, remarks) for s in (catalogue.train, catalogue.test))
+    train = load_images(catalogue.train, side, meter, remarks)
+    if window == FIT and remarks.unfixed:
+        del train
+        return load_dataset(catalogue, side, listener, fitted(window, remarks.unfixed))
+    test = load_images(catalogue.test, side, meter, remarks)
     skipped = train.skipped + test.skipped
     present = set(train.data.labels.tolist())
     if missing := [name for i, name in enumerate(catalogue.class_names) if i not in present]:
@@ -94,7 +101,7 @@ def load_dataset(
         raise TpprError(f"No training image for the classes {name_some(missing)}{cause}")
     warn_of_skipped(skipped)
     remarks.log()
-    return Dataset(catalogue.class_names, train.data, test.data, train.digests, skipped)
+    return Dataset(catalogue.class_names, train.data, test.data, train.digests, skipped, window)
 
 
 def _hold_out(entries: Entries, share: float, seed: int, purpose: str) -> tuple[Entries, Entries]:

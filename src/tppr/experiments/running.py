@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,8 @@ def run(
             logger.info("%s", expected)
         dataset = load_dataset(catalogue, general.image_size, progress, general.window)
     del catalogue  # the source's listing grows with its images, so it is freed before the training
+    as_read = general.model_copy(update={"window": dataset.window})
+    federation.config = replace(resolved, general=as_read)
     simulation = Simulation(federation, dataset, folder, started)
     with exclusive(folder.path):
         check_is_home(folder, resolved)  # again: another process may have taken it meanwhile

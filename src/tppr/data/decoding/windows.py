@@ -16,7 +16,7 @@ Values = NDArray[Any]
 AUTO = "auto"
 """The range that the file states, else the narrowest usual one that holds the picture."""
 FIT = "fit"
-"""What `auto` is for a new model: the range that the file states, else one for all pictures of its
+"""The default: the range that the file states, else one for all pictures of its
 kind, which the first that are taught fix. Those follow it, as in "fit u=0:4095 f=0:1", for
 unsigned, signed ("i") and floating values."""
 LEGACY = "legacy"

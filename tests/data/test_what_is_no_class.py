@@ -26,7 +26,13 @@ CLASSES = "cat/a.jpg dog/b.jpg fox/c.jpg"
     [
         *(
             f"{name}/x.jpg"
-            for name in ("no_label", "Not~Labelled", "_unsorted", "UNCLASSIFIED", "to~be~annotated")
+            for name in (
+                "no_label",
+                "Not~Labelled~yet",
+                "_unsorted",
+                "UNCLASSIFIED",
+                "to~be~annotated",
+            )
         ),
         *(
             f"{name}/x.jpg"
@@ -99,6 +105,9 @@ def source_with(folder, second, draw=mask):
         ("{}/p{}-outline.jpg", lambda seed: mask(seed, "JPEG")),
         ("{}/p{}.png", lambda seed: mask(seed, top=1)),
         ("{}/p{}.seg.png", lambda seed: mask(seed, top=0)),
+        ("{}/mask_p{}.png", mask),
+        ("{}/p{}_mask_1.png", mask),
+        ("{}/p{}Mask.png", mask),
         ("gt/{}/p{}.png", mask),
         ("whatever/{}/p{}.bmp", lambda seed: mask(seed, "BMP")),
         ("{}/regions/p{}_a.png", mask),
@@ -117,8 +126,9 @@ def test_photos_with_such_names_and_sets_of_drawings_are_taught(tmp_path):
     assert tppr.check(drawings)[0].classes == {"cat": 3, "dog": 3}
 
 
-def test_drawings_that_are_numbered_like_photos_may_be_either(tmp_path):
-    source = source_with(tmp_path, "sketch/p{1}.png")
+@pytest.mark.parametrize("name", ["p{1}", "drawn_p{1}"])
+def test_drawings_that_are_numbered_like_photos_may_be_either(name, tmp_path):
+    source = source_with(tmp_path, f"sketch/{name}.png")
     found = [tppr.check(source, read=read)[0].classes for read in advised(source)]
     assert found == [{"cat": 2, "dog": 2}, {"cat": 2, "dog": 2, "sketch": 2}]
 

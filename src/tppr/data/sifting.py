@@ -23,7 +23,7 @@ _SAMPLES, _MOST_PARTNERS = 3, 4
 _IN_FEW_VALUES, _LIKE_THE_NEXT = 0.97, 0.8
 # Compression flattens water and sky too, but leaves them without contrast.
 _LEAST_CONTRAST_IN_JPEG = 100
-_ADDED = re.compile(r"(.+)([\W_][^\W\d_]+)")
+_BETWEEN_WORDS = re.compile(r"(?=[\W_])|(?<=[\W_])|(?<=[a-z\d])(?=[A-Z])")
 
 
 class _Look(NamedTuple):
@@ -75,8 +75,9 @@ def _masks(tree: Tree, files: list[str], is_told: bool) -> Iterator[str]:
             pairs := [(file, photo) for file, others in sample if (photo := photo_of(file, others))]
         ):
             continue
-        is_alike = kind.endswith("/") and not any(_nearness(*pair) for pair in pairs)
-        if is_alike and not is_told and not any(map(says_annotations, kind.split("/"))):
+        names = [kind, *posixpath.dirname(pairs[0][0]).split("/")]
+        is_near = any(_nearness(*pair) for pair in pairs)
+        if not (is_near or is_told or any(map(says_annotations, names))):
             if len(pairs) < len(sample) or all((it := look(f)) and it.is_blank for f, _ in pairs):
                 continue
             raise TpprError(
@@ -93,8 +94,9 @@ def _by_relation(files: list[str]) -> dict[tuple[str, str], list[tuple[str, list
     related, groups = defaultdict[str, list[str]](list), defaultdict(list)
     for file in files:
         stem, folder, suffix = _stem(file), posixpath.dirname(file), posixpath.splitext(file)[1]
-        if (added := _ADDED.fullmatch(stem)) and added[1] in namesakes:
-            groups[added[2], suffix].append((file, related[added[1]]))
+        if shorter := {name: added for name, added in _cuts(stem) if name in namesakes}:
+            name = max(shorter, key=len)
+            groups[re.sub(r"\d", "", shorter[name]), suffix].append((file, related[name]))
         elif in_folder[folder] <= _MOST_PARTNERS and says_annotations(stem):
             groups[stem, suffix].append((file, related[f"{folder}/"]))
         elif namesakes[stem] > 1:
@@ -105,14 +107,23 @@ def _by_relation(files: list[str]) -> dict[tuple[str, str], list[tuple[str, list
     return groups
 
 
+def _cuts(stem: str) -> Iterator[tuple[str, str]]:
+    """Into a shorter name, and words that were added before or after it."""
+    for cut in (found.start() for found in _BETWEEN_WORDS.finditer(stem)):
+        for name, added in (stem[:cut], stem[cut:]), (stem[cut:], stem[:cut]):
+            if any(map(str.isalpha, added)):
+                yield name, added
+
+
 def _stem(file: str) -> str:
     return file.rpartition("/")[2].rsplit(".", 1)[0]
 
 
 def _nearness(one: str, other: str) -> int:
-    """Whether they lie in one folder, or in folders of one name."""
-    folders = [posixpath.dirname(file) for file in (one, other)]
-    return (folders[0] == folders[1]) + (len(set(map(posixpath.basename, folders))) == 1)
+    """Whether they lie in one folder, in folders of one name, or one just below the other."""
+    outer, inner = sorted(map(posixpath.dirname, (one, other)), key=len)
+    is_within = outer in (inner, posixpath.dirname(inner))
+    return is_within + (posixpath.basename(outer) == posixpath.basename(inner))
 
 
 def _look(tree: Tree, file: str) -> _Look | None:

@@ -13,7 +13,7 @@ TRAINING = ""
 """Stands for the training split where splits go by their names."""
 
 _IMAGES = r"(?:jpe?g|png|all|raw)?(?:images?|imgs?|photos?|pictures?|pics|data(?:set)?)"
-_FILLER = rf"{_IMAGES}|sets?|splits?|files|folder|samples|labels?|list|final|public|private"
+_FILLER = rf"{_IMAGES}|sets?|splits?|files|folder|samples|labels?|list|final|public|private|yet"
 _NOT = "un|no[nt]?|without|needs?|to(?:be)?|ohne|nicht|sin|sans|sem|senza"
 _SORTED = "label|class(?:if|[ée]|$)|sort|categor|annot|tag|assign|review|[eé]ti[qck]|klass"
 _PREDICT = "(?:to)?pred(?:ict(?:ions?)?)?|inference"

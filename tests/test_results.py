@@ -28,6 +28,8 @@ def stored(name):
     runs = runs_of(folder, folder.read_plan())
     for run in runs:
         run.settings.pop("precision", None)
+        if run.settings.get("window") == "auto":  # their pictures have 8 bits, which both leave
+            run.settings["window"] = "fit"
     return Comparison.of(name, runs)
 
 

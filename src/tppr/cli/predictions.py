@@ -47,10 +47,6 @@ def _print_csv(predictions: "list[tppr.Prediction]") -> None:
 def _cell(value: object) -> object:
     if isinstance(value, list | tuple):
         value = ";".join(map(str, value))
-    return (
-        str(value).lower()
-        if isinstance(value, bool)
-        else to_cell(value)
-        if isinstance(value, str)
-        else value
-    )
+    if isinstance(value, bool):
+        return str(value).lower()
+    return to_cell(value) if isinstance(value, str) else value

@@ -61,14 +61,17 @@ def noisy_model_of(name: str) -> type[StatisticsModel]:
     return able[name]
 
 
-def check_inspects(name: str, private: bool, wanted: str) -> None:
-    """Refuse what only some models have: `wanted` names it."""
-    able = [
-        other
-        for other, method in all_methods().items()
+def _inspecting() -> list[str]:
+    return [
+        name
+        for name, method in all_methods().items()
         if isinstance(method, StatisticsMethod) and method.model.inspects
     ]
-    if name not in able:
+
+
+def check_inspects(name: str, private: bool, wanted: str) -> None:
+    """Refuse what only some models have: `wanted` names it."""
+    if name not in (able := _inspecting()):
         raise TpprError(f"The method '{name}' has no {wanted}. These have: {', '.join(able)}.")
     if private:
         raise TpprError(
@@ -78,8 +81,7 @@ def check_inspects(name: str, private: bool, wanted: str) -> None:
 
 
 def has_heat_maps(card: ModelCard) -> bool:
-    method = all_methods().get(card.method)
-    is_able = isinstance(method, StatisticsMethod) and method.model.inspects and not card.privacy
+    is_able = card.method in _inspecting() and not card.privacy
     return is_able and (len(card.class_names) > 1 or bool(card.good))
 
 

@@ -11,6 +11,7 @@ from tppr.apps.studio.home import Home
 from tppr.core.errors import TpprError
 from tppr.core.progress import Listener
 from tppr.core.text import count_of, csv_text, to_cell
+from tppr.data.decoding.framing import MOST_TILES
 from tppr.methods import is_correctable
 from tppr.model.lessons.learning import learn
 from tppr.model.lessons.versions import restore
@@ -28,7 +29,7 @@ class Choices(BaseModel):
     preset: Literal["fast", "default", "best"] = "default"
     multi_label: bool = False
     good: Name = ""
-    tiles: int = Field(default=0, ge=0, le=16)
+    tiles: int = Field(default=0, ge=0, le=MOST_TILES)
 
     def for_new_model(self) -> dict[str, object]:
         return {key: value for key, value in self if value and key not in ("site", "keep")}

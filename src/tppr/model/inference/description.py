@@ -1,5 +1,6 @@
 """What a model knows, and since when."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -11,6 +12,8 @@ from pydantic_core import to_jsonable_python
 
 from tppr.storage.files import StrPath
 from tppr.storage.model_folder import ModelCard, read_card, verify
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,11 @@ def info_of(card: ModelCard) -> ModelInfo:
         tiles=card.preprocessing.tiles,
         operating_point=OperatingPoint(**point.model_dump()) if point else None,
     )
+
+
+def warn_of_what_is_missing(card: ModelCard) -> None:
+    for warning in on_what_is_missing(card):
+        logger.warning("%s", warning)
 
 
 def on_what_is_missing(card: ModelCard) -> Iterator[str]:

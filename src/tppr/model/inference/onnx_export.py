@@ -17,7 +17,7 @@ from tppr.core.records import Tensors
 from tppr.core.seeding import torch_stream
 from tppr.data.procedural import dead_leaves
 from tppr.model.inference.assessing import answers_to, inspector_of, threshold_of
-from tppr.model.inference.description import on_what_is_missing
+from tppr.model.inference.description import warn_of_what_is_missing
 from tppr.model.inference.predict_only import predict_only, write_predict_only
 from tppr.model.inference.predictor import Predictor
 from tppr.nn.encoders.vit import PromptedViT
@@ -25,8 +25,6 @@ from tppr.nn.encoders.vit_int8 import FEATURES, INPUT, OPSET, VIEWS, int8_graph
 from tppr.nn.heads.classifier import Classifier
 from tppr.storage.files import StrPath, write_atomically
 from tppr.storage.model_folder import read_card
-
-logger = logging.getLogger(__name__)
 
 _TOLERANCE = 5e-3
 
@@ -97,8 +95,7 @@ def export(
     if onnx is not None:
         predictor = Predictor(model, backbone, "cpu", int8, threshold)
         write_atomically(Path(onnx), _onnx_of(predictor, heat_maps))
-    for warning in on_what_is_missing(read_card(Path(model))):
-        logger.warning("%s", warning)
+    warn_of_what_is_missing(read_card(Path(model)))
 
 
 def _check_onnx_target(file: Path) -> None:
@@ -119,7 +116,7 @@ def _onnx_of(predictor: Predictor, heat_maps: bool) -> bytes:
     probes = encoder.prepare(pictures).unflatten(0, rows)
     if encoder.int8:  # the graph that `predict` runs, and the head after it
         assert isinstance(encoder, PromptedViT)
-        features = encoder(encoder.prepare(pictures), encoder.no_prompts, readout=outputs.taps)
+        features = encoder(probes.flatten(0, -4), encoder.no_prompts, readout=outputs.taps)
         head = _traced(outputs, FEATURES, features.unflatten(0, rows))
         graph = int8_graph(encoder, outputs.taps, by_views=len(rows) > 1)
         head.ir_version = graph.ir_version

@@ -1,7 +1,6 @@
 """A saved model, ready to classify."""
 
 import hashlib
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -24,7 +23,7 @@ from tppr.methods import check_inspects, has_heat_maps
 from tppr.methods.ingredients.summing import StatisticsModel, StatisticsState
 from tppr.model.assembly import Federation, framing_of
 from tppr.model.inference.assessing import Assessment, assess, each_of, inspector_of
-from tppr.model.inference.description import on_what_is_missing
+from tppr.model.inference.description import warn_of_what_is_missing
 from tppr.model.inference.inspector import Answers, Inspector
 from tppr.nn.encoders.encoder import Encoder
 from tppr.nn.encoders.files import name_for
@@ -33,8 +32,6 @@ from tppr.nn.heads.classifier import Classifier
 from tppr.statistics.familiarity import THRESHOLD
 from tppr.storage.files import StrPath, tensor_bytes
 from tppr.storage.model_folder import ModelCard, read_card, read_part
-
-logger = logging.getLogger(__name__)
 
 Key = TypeVar("Key")
 
@@ -95,8 +92,7 @@ class Predictor:
         return Federation(config, self.encoder, serves=False, private=private).statistics_model
 
     def warn(self) -> None:
-        for warning in on_what_is_missing(self.card):
-            logger.warning("%s", warning)
+        warn_of_what_is_missing(self.card)
 
     def inspector(self, heat_maps: bool = False) -> Inspector:
         classifier = self._with_heat_maps if heat_maps else self.classifier

@@ -21,7 +21,7 @@ from tppr.federated.cells import UNLABELLED
 from tppr.federated.history import History
 from tppr.federated.task import Task
 from tppr.model.assembly import Federation
-from tppr.model.inference.description import on_what_is_missing
+from tppr.model.inference.description import warn_of_what_is_missing
 from tppr.model.lessons.sites import Sites
 from tppr.model.lessons.workspace import CHECKPOINT
 from tppr.nn.heads.classifier import Classifier
@@ -171,8 +171,7 @@ class Lesson(ABC):
         save_model(
             self.folder, card, {"classifier": classifier, "state": stored, "history": history}
         )
-        for warning in on_what_is_missing(card):
-            logger.warning("%s", warning)
+        warn_of_what_is_missing(card)
 
 
 def task_card(sites: Sites, counts: dict[int, int]) -> TaskCard:

@@ -19,7 +19,7 @@ from tppr.core.settings import Section
 from tppr.federated.averaging import Update
 from tppr.federated.method import Method
 from tppr.federated.task import Task
-from tppr.federated.training import Batch
+from tppr.federated.training import Batch, TrainSettings
 from tppr.methods.finetune import FinetuneSite, NetworkSettings
 from tppr.methods.ingredients.growing import GrowingBriefing, GrowingServer, GrowingState
 from tppr.nn.adapters.prompts import PromptPool
@@ -44,7 +44,12 @@ class FedCPromptModel(ModelSettings):
     prompts: int = Field(default=8, ge=1, le=256)
 
 
+class FedCPromptTraining(TrainSettings):
+    prompt_lr: float = Field(default=0.0015, ge=0)
+
+
 class FedCPromptSettings(NetworkSettings):
+    train: FedCPromptTraining = FedCPromptTraining()
     model: FedCPromptModel = FedCPromptModel()
     fedcprompt: FedCPromptOptions = FedCPromptOptions()
 

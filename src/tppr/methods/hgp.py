@@ -51,7 +51,7 @@ class HgpModel(ModelSettings):
 
 
 class HgpTraining(TrainSettings):
-    prompt_lr: float = Field(default=0.0015, ge=0)
+    prompt_lr: float = Field(default=0.0002, ge=0)
 
 
 class HgpSettings(NetworkSettings):

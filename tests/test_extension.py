@@ -43,16 +43,50 @@ def install(tmp_path, monkeypatch):
     all_methods.cache_clear()
 
 
-def test_the_example_method_runs_with_its_own_setting(install, tiny_settings, tmp_path):
+@pytest.mark.parametrize("encoder", [{}, {"backbone": "resnet18", "image_size": 8}])
+def test_the_example_is_finetune_but_for_its_own_setting(install, tiny_settings, tmp_path, encoder):
     project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
     install(project["entry-points"]["tppr.methods"])
+
+    def numbers(name, **changes):
+        results = tppr.run(out=tmp_path / name, settings=tiny_settings | encoder | changes)
+        return results.tasks[-1].log["loss"], results.accuracy_matrix
+
+    plain = numbers("plain", method="finetune")
+    assert numbers("off", method="fedprox", **{"fedprox.mu": 0}) == plain
+    assert numbers("on", method="fedprox", **{"fedprox.mu": 100})[0] != pytest.approx(plain[0])
+
+
+class ChangesInPlace(FinetuneSite):
+    def constrain(self, weights, start):
+        weights["prompts"].copy_(start["prompts"])
+
+
+class Replaces(FinetuneSite):
+    def constrain(self, weights, start):
+        weights["prompts"] = start["prompts"]
+
+
+class Returns(FinetuneSite):
+    def constrain(self, weights, start):
+        return {"prompts": start["prompts"]}
+
+
+IN_PLACE, REPLACING, RETURNING = (
+    Method(NetworkSettings, FinetuneServer, site) for site in (ChangesInPlace, Replaces, Returns)
+)
+
+
+@pytest.mark.parametrize("name", ["IN_PLACE", "REPLACING", "RETURNING"])
+def test_a_constraint_holds_however_it_is_written(install, tiny_settings, tmp_path, name):
+    install({"held": f"test_extension:{name}"})
 
     def losses(name, **changes):
         return tppr.run(out=tmp_path / name, settings=tiny_settings | changes).tasks[-1].log["loss"]
 
-    plain = losses("plain", method="finetune", **{"model.background": 0.4})
-    assert losses("off", method="fedprox", **{"fedprox.mu": 0}) == pytest.approx(plain)
-    assert losses("on", method="fedprox", **{"fedprox.mu": 100}) != pytest.approx(plain)
+    held = losses("held", method="held")
+    assert held == losses("still", method="finetune", **{"train.prompt_lr": 0})
+    assert held != losses("free", method="finetune")
 
 
 def test_a_faulty_package_is_named_and_stops_nothing(install, caplog):

@@ -6,7 +6,8 @@ from tppr.federated.method import Method
 from tppr.federated.phases import IfMissing, Phase
 from tppr.federated.task import Shard, Task
 from tppr.federated.training import Batch
-from tppr.methods.finetune import FinetuneServer, FinetuneSite, NetworkSettings
+from tppr.methods.finetune import FinetuneServer, FinetuneSite
+from tppr.methods.finetune import FinetuneSettings as NetworkSettings
 from tppr.nn.encoders.kinds import Need
 
 __all__ = [

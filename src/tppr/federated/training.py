@@ -164,8 +164,9 @@ class TrainingSite(Site):
         share = len(shard.data) if self.settings.train.weighted_average else 1
         return Update.of(start, trained, loss, share)
 
-    def constrain(self, weights: Tensors, start: Tensors) -> None:
-        """Correct the weights in place after each step of a round that began at `start`."""
+    def constrain(self, weights: Tensors, start: Tensors) -> Tensors | None:
+        """After each step of a round that began at `start`: change weights, or return new ones."""
+        return None
 
     def optimizers(self) -> Rates:
         train = self.settings.train
@@ -236,9 +237,16 @@ class TrainingSite(Site):
             for optimizer in trainee.optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
-            with torch.no_grad():
-                self.constrain(trainee.weights, self.request.weights)
+            self._constrain(trainee.weights)
             trainee.losses.append(loss.detach())
+
+    @torch.no_grad()
+    def _constrain(self, weights: Tensors) -> None:
+        """The optimisers hold these very tensors, so any others are copied into them."""
+        changed = dict(weights)
+        changed |= self.constrain(changed, self.request.weights) or {}
+        for name, tensor in changed.items():
+            weights[name].copy_(tensor)
 
     def fresh_optimizers(self, weights: Tensors, round_index: int) -> list[torch.optim.Optimizer]:
         train = self.settings.train

@@ -6,11 +6,13 @@ Other packages add methods through the entry point group "tppr.methods".
 import importlib
 import logging
 import pkgutil
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
 
 from tppr.core.errors import TpprError, first_line
 from tppr.federated.method import Method
+from tppr.methods.finetune import AS_PUBLISHED, FinetuneSettings
 from tppr.methods.ingredients.summing import StatisticsMethod, StatisticsModel
 from tppr.nn.encoders.kinds import EncoderKind
 from tppr.storage.model_folder import ModelCard
@@ -29,10 +31,17 @@ def all_methods() -> dict[str, Method]:
                 raise TpprError("that name is taken")
             if not isinstance(method := entry.load(), Method):
                 raise TpprError("it is no tppr.extension.Method")
-            methods[entry.name.lower()] = method
+            methods[entry.name.lower()] = _with_finetunes_defaults(method)
         except Exception as error:  # another package's fault must not stop the other methods
             logger.warning("Cannot add '%s' (%s): %s", entry.name, entry.value, first_line(error))
     return methods
+
+
+def _with_finetunes_defaults(method: Method) -> Method:
+    """A package's method that changes nothing is `finetune`, also on a ResNet."""
+    if method.on_resnet is None or not issubclass(method.settings, FinetuneSettings):
+        return method
+    return replace(method, on_resnet={**AS_PUBLISHED, **method.on_resnet})
 
 
 def find_method(name: str) -> Method:

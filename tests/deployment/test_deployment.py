@@ -29,7 +29,6 @@ from tppr.deployment.flower import hosting
 from tppr.deployment.flower.superlink import coordinating
 from tppr.deployment.operator.coordinator import Rules, Step
 from tppr.deployment.protocol import credentials, messages
-from tppr.methods import is_correctable
 from tppr.storage.model_folder import read_card
 
 pytestmark = pytest.mark.deploy
@@ -77,14 +76,13 @@ def assert_as_in_one_process(hosts, settings, tolerance=1e-6):
 @pytest.mark.parametrize("method", ["totals", "frozen", "moments", "tppr"])
 def test_two_tasks_give_every_site_the_model_of_one_process(hosts, learn_settings, method):
     settings = learn_settings | {"method": method, "rounds": 2}
+    only_sums = method in ("totals", "frozen")
     for month in range(2):
         add_month(hosts.root, month)
         # Masks round what a method that trains sends.
-        learning = hosts.learn(
-            settings, "--quorum=3", *["--no-masks"] * (not is_correctable(method))
-        )
+        learning = hosts.learn(settings, "--quorum=3", *["--no-masks"] * (not only_sums))
         assert "digit 3" in learning.finish()
-        assert ("Summing: " if is_correctable(method) else "Round 1/") in learning.err
+        assert ("Summing: " if only_sums else "Round 1/") in learning.err
         assert_as_in_one_process(hosts, settings)
 
     pooled = hosts.root / "pooled"

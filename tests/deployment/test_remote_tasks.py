@@ -24,7 +24,7 @@ from tppr.core.errors import TpprError
 from tppr.deployment.protocol.link import NoReply
 from tppr.deployment.protocol.messages import Reply, pack, record_type, unpack
 from tppr.deployment.site.store import SiteStore
-from tppr.methods import all_methods, frozen, is_correctable
+from tppr.methods import all_methods, frozen
 from tppr.storage.model_folder import read_card
 
 REMOTE_METHODS = [name for name, method in all_methods().items() if not method.protocol]
@@ -42,7 +42,7 @@ def make_hosts(tmp_path, learn_settings):
 @pytest.mark.parametrize(
     "settings",
     [{"method": name} for name in REMOTE_METHODS]
-    + [{"method": "tppr", "recipe": name} for name in ("whitened", "totals")],
+    + [{"method": "tppr", "recipe": name} for name in ("standard", "whitened", "totals")],
     ids=lambda settings: "-".join(settings.values()),
 )
 def test_every_method_gives_the_model_of_one_process_though_sites_restart(make_hosts, settings):
@@ -178,7 +178,7 @@ def test_a_slow_site_loses_only_the_training_round_that_it_misses(make_hosts):
     assert images_taught(hosts) == 45
 
 
-@pytest.mark.parametrize("method", [n for n in REMOTE_METHODS if not is_correctable(n)])
+@pytest.mark.parametrize("method", [n for n in REMOTE_METHODS if n not in ("frozen", "totals")])
 def test_a_missed_training_round_is_averaged_without_the_site(make_hosts, method, caplog):
     hosts = make_hosts(method, rounds=3)
 

@@ -170,7 +170,7 @@ def test_what_cannot_inspect_is_refused_by_name(flags, default_model, tppr_comma
     names.write_text("ok\nred")
     new = "learn", tmp_path / "new", "--site", site, "--backbone", tiny["backbone"], *flags
     for command, message in [
-        ([*new, "--method", "tppr"], f"method 'tppr' has no {flags[0]}"),
+        ([*new, "--method", "moments"], f"method 'moments' has no {flags[0]}"),
         ([*new, "--epsilon", 8, "--class-names", names], f"(--epsilon) has no {flags[0]}"),
         (["learn", default_model, "--site", site, *flags], f"made without {flags[0]}"),
         (["run", "--data", site, "--set", "tiles=2", "--out", tmp_path / "run"], "no experiment"),

@@ -8,7 +8,7 @@ from helpers import Federation, stream
 from test_vit import assert_equal_up_to_rounding, features_and_gradients
 
 import tppr
-from tppr.config.resolving import Setup
+from tppr.config.resolving import Setup, resolve
 from tppr.federated.roles import Common
 from tppr.federated.task import Shard
 from tppr.methods import all_methods
@@ -76,8 +76,8 @@ def test_a_gpu_chooses_bf16_only_for_training(tiny_dinov2, monkeypatch, method, 
     """Else a model that was taught in fp32 could not forget there."""
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     monkeypatch.setattr(PromptedViT, "to", lambda encoder, _: encoder)
-    setup = Setup(method=method, backbone=tiny_dinov2, image_size=8)
-    assert fitting_encoder(setup, torch.device("cuda")).dtype == expected
+    config = resolve(Setup, flags={"method": method, "backbone": tiny_dinov2, "image_size": 8})
+    assert fitting_encoder(config, torch.device("cuda")).dtype == expected
 
 
 @pytest.mark.parametrize("method", ["finetune", "lander", "tppr", "lwf", "target", "mfcl"])

@@ -179,7 +179,7 @@ def test_what_an_encoder_cannot_do_is_named(saved, family, settings, message, tm
         tppr.learn(tmp_path / "model", site, settings=settings)
 
 
-@pytest.mark.parametrize("method", ["tppr", "moments", "finetune"])
+@pytest.mark.parametrize("method", ["lander", "moments", "finetune"])
 def test_an_unfit_pair_is_refused_before_weights_or_images_are_read(saved, method, tmp_path):
     (bare := tmp_path / "bare").mkdir()
     shutil.copy(Path(saved("resnet")) / "config.json", bare)

@@ -44,7 +44,7 @@ def _cell(value: object) -> Text:
 
 
 def run_summary(results: "tppr.Results") -> Table:
-    from tppr.experiments.reports.comparison import with_recipe
+    from tppr.methods.ingredients.recipes import with_recipe
 
     rows = {
         "Final accuracy (%)": f"{results.final_accuracy:.2f}",

@@ -1,5 +1,6 @@
 """A lesson's settings: a preset's for a new model and else the model's own, under the flags."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +10,7 @@ from tppr.core.settings_files import Flat, Presets, flatten
 from tppr.data.decoding import AUTO, FIT
 from tppr.data.names import ClassIndex
 from tppr.federated.roles import Purpose
-from tppr.methods import check_fit, find_method
-from tppr.nn.encoders.kinds import kind_of
+from tppr.methods.ingredients.recipes import STANDARD, with_recipe
 from tppr.nn.encoders.loading import has_int8, own_image_size
 from tppr.storage.model_folder import ModelCard, settings_of
 
@@ -36,7 +36,7 @@ _FIXED_AT_CREATION = (
 def lesson_config(
     card: ModelCard | None, flags: Flat, private: bool = False
 ) -> tuple[Config[Setup], str | None]:
-    """Also the name of the model's preset, which may be among the flags. Only `totals` has one.
+    """Also the name of the model's preset, which may be among the flags. Not all methods have one.
 
     A `private` model fits no range to its pictures, since its budget does not pay for that.
     """
@@ -49,11 +49,12 @@ def lesson_config(
     recipe = _PRESETS.read(preset)
     if card is None:
         config = _for_new_model(recipe, flags)
-        has_presets = config.general.method == recipe["method"]
+        has_presets = recipe["method"] in (config.general.method, config.chosen.builds_on)
         if preset != _DEFAULT and not has_presets:
+            asked = with_recipe(config.general.method, config.recipe)
             raise TpprError(
-                f"The preset '{preset}' is for the method {recipe['method']}, but these settings "
-                f"ask for {config.general.method}. Leave out one or the other."
+                f"The preset '{preset}' is for totals and tppr (queries), but these settings ask "
+                f"for {asked}. Leave out one or the other."
             )
         return config, preset if has_presets else None
     if given and preset != (card.preset or _DEFAULT):
@@ -64,17 +65,32 @@ def lesson_config(
     return _for_stored_model(card, flags), card.preset
 
 
+def without_statistics(card: ModelCard | None, flags: Flat, config: Config[Setup]) -> Flat | None:
+    """The flags for sites that forbid statistics, if the `config` has them by our own choice."""
+    if card or "recipe" in flags or not config.chosen.builds_on:
+        return None
+    return {key: value for key, value in flags.items() if key != "preset"} | {"recipe": STANDARD}
+
+
 def _for_stored_model(card: ModelCard, flags: Flat) -> Config[Setup]:
     stored = settings_of(card)
     layers = defaults_behind(stored), stored
+    unchanged = resolve(Setup, *layers, flags={})
+    before = flatten(unchanged.as_table())
+
+    def check_stay(keys: Iterable[str], now: Flat) -> None:
+        for key in keys:
+            if key in before and now.get(key) != before[key] and not _moved(key, before[key]):
+                raise TpprError(
+                    f"This model was made with {key} = {stored.get(key, before[key])}, which "
+                    f"cannot change to {now.get(key)}. Leave it out, or teach a new model."
+                )
+
+    # First, since the other settings would not fit another method.
+    form = {key: str(flags[key]).strip().lower() for key in ("method", "recipe") if key in flags}
+    check_stay(form, form)
     config = resolve(Setup, *layers, flags=flags)
-    before, now = flatten(resolve(Setup, *layers, flags={}).as_table()), flatten(config.as_table())
-    for key in (*_FIXED_AT_CREATION, *find_method(card.method).fixed):
-        if key in before and now.get(key) != before[key] and not _moved(key, before[key]):
-            raise TpprError(
-                f"This model was made with {key} = {stored.get(key, before[key])}, which cannot "
-                f"change to {now.get(key)}. Leave it out, or teach a new model."
-            )
+    check_stay((*_FIXED_AT_CREATION, *unchanged.chosen.fixed), flatten(config.as_table()))
     _check_purpose(card, config.general)
     if (config.general.precision == "int8") != card.backbone.int8:
         raise TpprError(
@@ -103,7 +119,7 @@ def _check_purpose(card: ModelCard, setup: Setup) -> None:
 def _for_new_model(recipe: Flat, flags: Flat) -> Config[Setup]:
     config = resolve(Setup, recipe, flags=flags)
     setup = config.general
-    check_fit(setup.method, setup.backbone, kind_of(setup.backbone))
+    config.check_fits(setup.backbone)
     suited: Flat = {} if has_int8(setup.backbone) else {"precision": "auto"}
     if size := own_image_size(setup.backbone):
         suited["image_size"] = size

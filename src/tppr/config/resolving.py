@@ -20,7 +20,7 @@ from tppr.data.formats import digits
 from tppr.data.names import tidy
 from tppr.federated.method import Method
 from tppr.federated.roles import Purpose
-from tppr.methods import all_methods, check_fit, find_method
+from tppr.methods import all_forms, all_methods, check_fit, find_method
 from tppr.nn.adapters.choice import AdapterSettings
 from tppr.nn.encoders import kinds
 from tppr.storage import migrations
@@ -116,6 +116,18 @@ class Config(Generic[General]):
     method: Section
     """The chosen method's own settings."""
 
+    @property
+    def recipe(self) -> str | None:
+        return getattr(self.method, "recipe", None)
+
+    @property
+    def chosen(self) -> Method:
+        return find_method(self.general.method, self.recipe)
+
+    def check_fits(self, encoder: str) -> None:
+        """`encoder` is the backbone, perhaps at one commit."""
+        check_fit(self.general.method, self.recipe, self.general.backbone, kinds.kind_of(encoder))
+
     def as_table(self) -> dict[str, Any]:
         return self.general.model_dump(exclude_none=True) | self.method.model_dump()
 
@@ -128,20 +140,22 @@ def resolve(kind: type[General], *layers: Flat, flags: Flat) -> Config[General]:
     an encoder that meets it. A preset's table `unless_stored` yields to the layers before it.
     The method's recipe, wherever it is named, changes only defaults.
     """
-    known = {key for method in all_methods().values() for key in keys_of(method.settings)}
+    known = {key for method in all_forms().values() for key in keys_of(method.settings)}
     known |= set(keys_of(kind))
     *earlier, flags = map(migrations.without_format, (*layers, flags))
     layers = (*earlier, flags)
     name = str(_merge(layers, known).get("method", kind.model_fields["method"].default))
     name = name.strip().lower()
-    method = find_method(name)
-    encoder = str(_merge(layers, known, name).get("backbone"))
+    form = _merge(layers, known, [name]).get("recipe")
+    method = find_method(name, form)
+    names = [name, method.builds_on]
+    encoder = str(_merge(layers, known, names).get("backbone"))
     if built_in := kinds.built_in_kind(encoder):  # any other is checked when it is loaded
-        check_fit(name, encoder, built_in)
+        check_fit(name, form, encoder, built_in)
     conditions = kinds.conditions_met_by(encoder)
-    recipe = str(_merge(layers, known, name, conditions).get("recipe")).strip().lower()
+    recipe = str(_merge(layers, known, names, conditions).get("recipe")).strip().lower()
     defaults = dict(method.recipes.get(recipe, {})), method.conditional_defaults
-    merged = _merge((*defaults, *layers), known, name, conditions)
+    merged = _merge((*defaults, *layers), known, names, conditions)
     if method.protocol.keys() - set(keys_of(kind)):
         raise TpprError(f"The method '{name}' is only a yardstick for experiments: use tppr run.")
     for key in sorted(flags.keys() & known - {*keys_of(kind), *keys_of(method.settings)}):
@@ -158,7 +172,8 @@ def as_resolved(table: Mapping[str, Any]) -> Config[Setup]:
     """Read `Config.as_table` back. Nothing is resolved: every key must be there, and no other."""
     flat = flatten(table)
     general = validate(Setup, flat)
-    config = Config(general, validate(find_method(general.method).settings, flat))
+    method = find_method(general.method, flat.get("recipe"))
+    config = Config(general, validate(method.settings, flat))
     if odd := flat.keys() ^ flatten(config.as_table()).keys():
         raise TpprError(f"The settings do not fit this tppr's: {name_some(sorted(odd))}")
     return config
@@ -180,7 +195,7 @@ def _check_adapter(name: str, method: Method, settings: Section, encoder: str) -
 def defaults_behind(stored: Flat) -> Flat:
     """A first layer under which stored work goes on as it began, whatever today's defaults."""
     method = all_methods().get(str(stored.get("method")))
-    if method is None:
+    if method is None or stored.get("recipe") in method.forms:  # no migration is for those
         return {}
     implied, prefix = migrations.implied_by(stored), f"{_PER_METHOD}{stored['method']}."
     # What is a default anyway must not overrule the recipe of a run that joins a comparison.
@@ -194,7 +209,10 @@ def defaults_behind(stored: Flat) -> Flat:
 
 
 def _merge(
-    layers: Sequence[Flat], known: set[str], method: str = "", conditions: Sequence[str] = ()
+    layers: Sequence[Flat],
+    known: set[str],
+    methods: Sequence[str | None] = (),
+    conditions: Sequence[str] = (),
 ) -> Flat:
     """Within a layer, a key under a condition overrides one without."""
     merged: Flat = {}
@@ -206,7 +224,7 @@ def _merge(
             if plain.startswith(_PER_METHOD):
                 only_for, _, plain = plain.removeprefix(_PER_METHOD).partition(".")
                 find_method(only_for)
-                applies &= only_for == method
+                applies &= only_for in methods
             _check_known(plain, known)
             if applies and not (yields and plain in merged):
                 merged[plain] = _stored_form(plain, layer[key])

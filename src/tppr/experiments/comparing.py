@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tppr.config.resolving import RunSettings
+from tppr.config.resolving import Config, RunSettings
 from tppr.core.devices import pick_device
 from tppr.core.errors import TpprError
 from tppr.core.progress import Listener
@@ -22,8 +22,6 @@ from tppr.experiments.reports.comparison import Comparison, qualified, splits_of
 from tppr.experiments.reports.writing import add_comparison_page, add_page, runs_of, write_tables
 from tppr.experiments.running import chosen_images
 from tppr.experiments.stored_runs import place, shared_defaults
-from tppr.methods import check_fit
-from tppr.nn.encoders.kinds import kind_of
 from tppr.nn.encoders.loading import load_encoder
 from tppr.storage.comparison_folder import ComparisonFolder, Entry, Plan
 from tppr.storage.files import StrPath, exclusive
@@ -75,7 +73,7 @@ def compare(
     ]
     with ExitStack() as held:
         if scheduler is None:
-            _check_inputs([homes[name].general for name in to_do])
+            _check_inputs([homes[name] for name in to_do])
             outcomes = on_this_computer(work, jobs, progress)
         else:  # its workers have files and devices that this computer may lack
             outcomes = on_cluster(held.enter_context(connected(scheduler)), work, progress)
@@ -109,14 +107,16 @@ def _entries(cells: list[Cell], folder: ComparisonFolder) -> list[Entry]:
     ]
 
 
-def _check_inputs(runs: list[RunSettings]) -> None:
+def _check_inputs(configs: list[Config[RunSettings]]) -> None:
     """A slip in the grid's last row should show now, and not after hours."""
+    runs = [config.general for config in configs]
     for device in {run.device for run in runs}:
         pick_device(device)
-    for method, encoder in dict.fromkeys((run.method, run.backbone) for run in runs):
-        check_fit(method, encoder, kind_of(encoder))
-    for run in {(run.data, run.read, run.classes, run.tasks): run for run in runs}.values():
-        with chosen_images(run, None):
+    for config in {(c.general.method, c.recipe, c.general.backbone): c for c in configs}.values():
+        config.check_fits(config.general.backbone)
+    sources = ((run.data, run.read, run.classes, run.tasks) for run in runs)
+    for config in dict(zip(sources, configs, strict=True)).values():
+        with chosen_images(config, None):
             pass
     for encoder, side in dict.fromkeys((run.backbone, run.image_size) for run in runs):
         load_encoder(encoder, side, torch.device("cpu"), "fp32")

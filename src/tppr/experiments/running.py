@@ -20,9 +20,7 @@ from tppr.experiments.presets import read_preset
 from tppr.experiments.reports.writing import add_page
 from tppr.experiments.simulation import Simulation
 from tppr.experiments.stored_runs import check_is_home, defaults_of
-from tppr.methods import check_fit
 from tppr.model.assembly import Federation
-from tppr.nn.encoders.kinds import kind_of
 from tppr.storage.files import StrPath, exclusive
 from tppr.storage.results import Results
 from tppr.storage.run_folder import RunFolder
@@ -54,7 +52,7 @@ def run(
         return results
 
     general = resolved.general
-    with chosen_images(general, progress) as catalogue:
+    with chosen_images(resolved, progress) as catalogue:
         federation = Federation(resolved)
         if (expected := Forecast(federation, catalogue)).is_worth_timing:
             logger.info("%s", expected)
@@ -80,13 +78,14 @@ def forecast(
 ) -> Forecast:
     """What `run` would take from its beginning. This writes nothing."""
     resolved = _resolve(RunFolder(Path(out)), config, preset, settings)
-    with chosen_images(resolved.general, None) as catalogue:
+    with chosen_images(resolved, None) as catalogue:
         return Forecast(Federation(resolved), catalogue)
 
 
 @contextmanager
-def chosen_images(settings: RunSettings, progress: Listener | None) -> Iterator[Catalogue]:
-    check_fit(settings.method, settings.backbone, kind_of(settings.backbone))  # before any download
+def chosen_images(config: Config[RunSettings], progress: Listener | None) -> Iterator[Catalogue]:
+    settings = config.general
+    config.check_fits(settings.backbone)  # before any download
     with open_source(settings.data, read=settings.read, listener=progress) as catalogue:
         chosen = select(catalogue, settings, settings.seed)
         task_sizes(len(chosen.class_names), settings.tasks)  # fails before the slow steps do

@@ -59,7 +59,8 @@ class Simulation:
         self._server, self._encoder = federation.server, federation.encoder
         self._scenario = Scenario(dataset, federation.config.general)
         self._started = started
-        if federation.config.general.cache:
+        model = federation.statistics_model
+        if federation.config.general.cache and not (model and model.trains):  # patches are large
             federation.cache_features()
         self._account = _Account(
             weights_sha256=self._encoder.sha256,
@@ -185,7 +186,7 @@ class Simulation:
         prompts, total = self._server.trainable_parameters(state)
         return Results(
             method=self._federation.config.general.method,
-            recipe=getattr(self._federation.config.method, "recipe", None),
+            recipe=self._federation.config.recipe,
             final_accuracy=account.tasks[-1].accuracy,
             mean_accuracy=fmean(task.accuracy for task in account.tasks),
             forgetting=forgetting(matrix),

@@ -30,12 +30,24 @@ class Method:
     """Whether a site's own numbers can be read from a total, so that masks do not hide them."""
     recipes: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     """The defaults that differ under each value of its setting `recipe`, if it has that."""
+    forms: Mapping[str, "Method"] = field(default_factory=dict)
+    """Further recipes, which have settings and halves of their own."""
+    builds_on: str | None = None
+    """The method whose settings under `per_method` count for this one too."""
     adds_statistics: Callable[[Any], bool] = lambda settings: False
     """Whether these settings have sites send sums over their images that its defaults do not."""
 
     @property
     def need(self) -> Need:
         return self.needs or (Need.PROMPTS if self.on_resnet is None else Need.TRAINING)
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether `learn` keeps some images out of its training."""
+        return not self.calibrates_itself
+
+    def in_form(self, recipe: object) -> "Method":
+        return self.forms.get(str(recipe).strip().lower(), self)
 
     @property
     def conditional_defaults(self) -> dict[str, object]:

@@ -99,6 +99,10 @@ def even_batches(order: Tensor, steps: int, share: float) -> Sequence[Tensor]:
     return order.tensor_split(steps)[: max(1, round(share * steps))]
 
 
+def log_frequencies(counts: Tensor) -> Tensor:
+    return ((counts + _ABSENT_COUNT) / counts.sum()).log()
+
+
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> Tensor:
     """Take one step, and return the loss without its graph."""
     optimizer.zero_grad()
@@ -177,9 +181,9 @@ class TrainingSite(Site):
         }
 
     def log_prior(self, labels: Tensor) -> Tensor:
-        counts = torch.full((self.task.classes,), _ABSENT_COUNT, device=labels.device)
+        counts = torch.zeros(self.task.classes, device=labels.device)
         counts.index_add_(0, labels, torch.ones(len(labels), device=labels.device))
-        return (counts / len(labels)).log() * self.settings.train.correct_skew
+        return log_frequencies(counts) * self.settings.train.correct_skew
 
     def batches(self, shard: Shard, round_index: int) -> Iterator[Batch]:
         train = self.settings.train

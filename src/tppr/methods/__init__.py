@@ -44,16 +44,33 @@ def _with_finetunes_defaults(method: Method) -> Method:
     return replace(method, on_resnet={**AS_PUBLISHED, **method.on_resnet})
 
 
-def find_method(name: str) -> Method:
+def find_method(name: str, recipe: object = None) -> Method:
     methods = all_methods()
     if name not in methods:
         raise TpprError(f"Unknown method '{name}'. The methods are: {', '.join(methods)}.")
-    return methods[name]
+    return methods[name].in_form(recipe)
 
 
-def is_correctable(name: str) -> bool:
-    """Whether its model is solved from statistics alone. The method need not be installed here."""
-    return isinstance(all_methods().get(name), StatisticsMethod)
+def all_forms() -> dict[str, Method]:
+    """The methods, and under names such as "tppr (queries)" their other forms."""
+    return all_methods() | {
+        f"{name} ({recipe})": form
+        for name, method in all_methods().items()
+        for recipe, form in method.forms.items()
+    }
+
+
+def _statistics_model_of(card: ModelCard) -> type[StatisticsModel] | None:
+    """The method need not be installed here."""
+    method = all_methods().get(card.method)
+    method = method and method.in_form(card.settings.get("recipe"))
+    return method.model if isinstance(method, StatisticsMethod) else None
+
+
+def is_correctable(card: ModelCard, by_image: bool = False) -> bool:
+    """Whether its head is solved from statistics; and `by_image`, all of it."""
+    model = _statistics_model_of(card)
+    return model is not None and not (by_image and model.trains)
 
 
 def noisy_model_of(name: str) -> type[StatisticsModel]:
@@ -70,17 +87,14 @@ def noisy_model_of(name: str) -> type[StatisticsModel]:
     return able[name]
 
 
-def _inspecting() -> list[str]:
-    return [
-        name
-        for name, method in all_methods().items()
-        if isinstance(method, StatisticsMethod) and method.model.inspects
-    ]
-
-
-def check_inspects(name: str, private: bool, wanted: str) -> None:
+def check_inspects(name: str, recipe: object, private: bool, wanted: str) -> None:
     """Refuse what only some models have: `wanted` names it."""
-    if name not in (able := _inspecting()):
+    able = {
+        other: method
+        for other, method in all_forms().items()
+        if isinstance(method, StatisticsMethod) and method.model.inspects
+    }
+    if name not in able and f"{name} ({recipe})" not in able:
         raise TpprError(f"The method '{name}' has no {wanted}. These have: {', '.join(able)}.")
     if private:
         raise TpprError(
@@ -90,14 +104,15 @@ def check_inspects(name: str, private: bool, wanted: str) -> None:
 
 
 def has_heat_maps(card: ModelCard) -> bool:
-    is_able = card.method in _inspecting() and not card.privacy
+    model = _statistics_model_of(card)
+    is_able = model is not None and model.inspects and not card.privacy
     return is_able and (len(card.class_names) > 1 or bool(card.good))
 
 
-def check_fit(name: str, encoder: str, kind: EncoderKind) -> None:
+def check_fit(name: str, recipe: object, encoder: str, kind: EncoderKind) -> None:
     """Refuse a method whose need the encoder does not meet."""
-    if (need := find_method(name).need) not in kind.meets:
-        fitting = [other for other, method in all_methods().items() if method.need in kind.meets]
+    if (need := find_method(name, recipe).need) not in kind.meets:
+        fitting = [other for other, method in all_forms().items() if method.need in kind.meets]
         raise TpprError(
             f"The method '{name}' needs {need.value}, but '{encoder}' is {kind.description}. "
             f"These methods fit it: {', '.join(fitting)}."

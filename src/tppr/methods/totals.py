@@ -61,7 +61,7 @@ class TotalsSettings(Section):
     totals: TotalsOptions = TotalsOptions()
 
 
-def _quarter(encoder: Encoder, quarters: int) -> int:
+def quarter(encoder: Encoder, quarters: int) -> int:
     return round(quarters * encoder.depth / 4)
 
 
@@ -78,7 +78,7 @@ def chosen_readout(options: TotalsOptions, encoder: Encoder) -> Readout:
     taps = dict.fromkeys(
         Tap(read_as(pooling, quarters), depth)
         for pooling, quarters in _USEFUL_TAPS
-        if (depth := _quarter(encoder, quarters))
+        if (depth := quarter(encoder, quarters))
     )
     widths = accumulate(encoder.taps[tap] for tap in taps)
     fitting = sum(width <= options.width for width in widths)
@@ -98,7 +98,7 @@ class TotalsModel(StatisticsModel):
 
     @cached_property
     def sight(self) -> Sight:
-        taps, depths = self.encoder.taps, [_quarter(self.encoder, n) or 1 for n in (1, 2, 3, 4)]
+        taps, depths = self.encoder.taps, [quarter(self.encoder, n) or 1 for n in (1, 2, 3, 4)]
         # A convolutional network's stages differ in shape, and cannot be blended.
         alike = {d for d in depths if taps[Tap(PATCHES, d)] == taps[Tap(PATCHES, depths[2])]}
         sight = Sight(self.encoder, self.readout, depths[2] if self.purpose.tiles else 0)
@@ -115,7 +115,10 @@ class TotalsModel(StatisticsModel):
     def solve(
         self, statistics: Statistics, classes: int, contrasts: Contrasts | None = None
     ) -> Classifier:
-        return self._for_one_label(Standardised(statistics, contrasts), classes)
+        return self._for_one_label(self._standardised(statistics, contrasts), classes)
+
+    def _standardised(self, statistics: Statistics, contrasts: Contrasts | None) -> Standardised:
+        return Standardised(statistics, contrasts, self._candidates[-1].stop)
 
     def _for_one_label(self, data: Standardised, classes: int) -> Classifier:
         head = tuned_discriminant(data, self._candidates)
@@ -137,12 +140,12 @@ class TotalsModel(StatisticsModel):
     def head(
         self, statistics: Statistics, names: Sequence[str], contrasts: Contrasts | None = None
     ) -> Classifier:
-        return self._head(Standardised(statistics, contrasts), names)
+        return self._head(self._standardised(statistics, contrasts), names)
 
     def classifier(
         self, statistics: Statistics, names: Sequence[str], contrasts: Contrasts | None = None
     ) -> Classifier:
-        data, sight, normality = Standardised(statistics, contrasts), self.sight, Tensors()
+        data, sight, normality = self._standardised(statistics, contrasts), self.sight, Tensors()
         if good_images := float(statistics.counts[self.good_labels(names)].sum()):
             patches, depth = Statistics.from_tensors(statistics.patches), sight.patch_depths[0]
             in_a_view = self.encoder.taps[Tap(PATCHES, depth)] / sight.channels(depth)

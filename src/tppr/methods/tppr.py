@@ -26,6 +26,7 @@ from tppr.federated.phases import IfMissing, Phase, Phases
 from tppr.federated.roles import Answer, Common, one_by_one
 from tppr.federated.task import Shard, Task
 from tppr.federated.training import Rates
+from tppr.methods import queries
 from tppr.methods.ingredients.protection import (
     Moments,
     ProjectionOptions,
@@ -265,6 +266,7 @@ METHOD = Method(
     TpprSite,
     needs=Need.PROMPTS,
     recipes=TPPR_RECIPES,
+    forms={"queries": queries.FORM},
     adds_statistics=TpprSettings.adds_statistics,
     fixed=(*FIXED, "tppr.directions", "tppr.measured_on"),
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tppr.config.resolving import Config, Setup
+from tppr.config.resolving import Config
 from tppr.core.devices import pick_device
 from tppr.core.errors import Diverged
 from tppr.core.records import Record, Tensors
@@ -18,11 +18,12 @@ from tppr.data.streams import pixels_of
 from tppr.federated.roles import Common
 from tppr.federated.task import Shard, Task
 from tppr.federated.transport import InProcessTransport, Traffic
-from tppr.methods import check_fit, check_inspects, find_method, is_correctable, noisy_model_of
+from tppr.methods import check_inspects, noisy_model_of
 from tppr.methods.ingredients.summing import StatisticsMethod, StatisticsModel
 from tppr.nn.encoders.encoder import Encoder
-from tppr.nn.encoders.kinds import kind_of
 from tppr.nn.encoders.loading import load_encoder
+from tppr.nn.encoders.readout import Readout
+from tppr.nn.encoders.sight import Sight
 from tppr.nn.heads.classifier import Classifier
 from tppr.statistics.calibration import CalibrationSums
 from tppr.storage.checkpoint import Checkpoint, Position
@@ -36,15 +37,18 @@ def framing_of(card: ModelCard) -> Framing:
     return Framing(steps.image_size, steps.window, steps.tiles)
 
 
-def fitting_encoder(setup: Setup, device: torch.device, pinned: str | None = None) -> Encoder:
+def fitting_encoder(
+    config: Config[Any], device: torch.device, pinned: str | None = None
+) -> Encoder:
     """An unfit pair of method and encoder is refused before any weight is fetched.
 
     `pinned` names the encoder at one commit.
     """
+    setup = config.general
     name = pinned or setup.backbone
-    check_fit(setup.method, setup.backbone, kind_of(name))
+    config.check_fits(name)
     # A model does not record bf16, and `forget` must find the features that were taught.
-    is_exact = setup.precision == "auto" and is_correctable(setup.method)
+    is_exact = setup.precision == "auto" and isinstance(config.chosen, StatisticsMethod)
     return load_encoder(name, setup.image_size, device, "fp32" if is_exact else setup.precision)
 
 
@@ -61,18 +65,18 @@ class Federation:
     ) -> None:
         setup = config.general
         self.config = config
-        self.method = find_method(setup.method)
+        self.method = config.chosen
         if flags := setup.purpose.flags:
-            check_inspects(setup.method, private, " or ".join(flags))
+            check_inspects(setup.method, config.recipe, private, " or ".join(flags))
         noisy = noisy_model_of(setup.method) if private else None
-        self.encoder = encoder or fitting_encoder(setup, pick_device(setup.device), pinned)
+        self.encoder = encoder or fitting_encoder(config, pick_device(setup.device), pinned)
         self.common = common = Common(self.encoder, setup.seed, setup.purpose)
         if serves:  # a site on its own host lacks what only the server needs, such as text encoders
             self.server = self.method.server(config.method, common)
         self.make_site = partial(self.method.site, config.method, common)
         self.memories: Memories = {}
         self.statistics_model: StatisticsModel | None = None
-        """None for a method that trains."""
+        """None for a method that trains its encoder."""
         if isinstance(self.method, StatisticsMethod):
             self.statistics_model = (noisy or self.method.model)(config.method, common)
 
@@ -89,7 +93,10 @@ class Federation:
         return InProcessTransport(self.make_site, task, resident, traffic, self.memories)
 
     def logits(self, classifier: Classifier, images: Tensor) -> Tensor:
-        logits = classifier.classify(partial(self.encoder.features, images)).cpu()
+        def features_under(params: Tensor, readout: Readout) -> Tensor:
+            return Sight(self.encoder, readout, queries=classifier.queries).pooled(images, params)
+
+        logits = classifier.classify(features_under).cpu()
         if not logits.isfinite().all():  # a last, huge step leaves the weights themselves finite
             raise Diverged("in the last round")
         return logits

@@ -26,7 +26,9 @@ _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60))
 
 def announce_lesson_time(federation: Federation, task: Task, images: int, sites: int) -> None:
     server, encoder = federation.server, federation.encoder
-    seconds = seconds_for(server.cost(task, images), encoder, is_training(federation))
+    model = federation.statistics_model
+    passes = server.cost(task, images) + images * bool(model and model.trains)
+    seconds = seconds_for(passes, encoder, is_training(federation))
     seconds += server.other_seconds(task, sites)
     span = "under a minute" if seconds < _SHORT_SECONDS else f"about {roughly(seconds)}"
     logger.info("Expected time for the lesson on this %s: %s.", device_name(encoder), span)

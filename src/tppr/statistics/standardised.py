@@ -4,6 +4,7 @@ Shapes: N classes that have images, D width.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tppr.statistics.contrasts import Contrasts
@@ -15,15 +16,19 @@ _LEAST_VARIANCE = 1e-8
 
 
 class Standardised:
-    def __init__(self, statistics: Statistics, contrasts: Contrasts | None = None) -> None:
+    def __init__(
+        self, statistics: Statistics, contrasts: Contrasts | None = None, width: int | None = None
+    ) -> None:
+        """Any columns beyond the `width` become zeros."""
         self.statistics, self.present = statistics, statistics.counts > 0
         self.counts_N = counts_N = statistics.counts[self.present]
         self.images = images = int(statistics.images)
         self.scatter_DD = statistics.scatter()
         self.raw_scatter_D = self.scatter_DD.diagonal().clamp(min=0)
         # As if one more image had the mean variance: few images agree in some dimension by chance.
-        variances_D = self.raw_scatter_D / images
-        self.scale_D = (variances_D + variances_D.mean() / images + _LEAST_VARIANCE).rsqrt()
+        variances_D = self.raw_scatter_D[:width] / images
+        scale_D = (variances_D + variances_D.mean() / images + _LEAST_VARIANCE).rsqrt()
+        self.scale_D = F.pad(scale_D, (0, statistics.width - len(scale_D)))
         self.scatter_DD.mul_(self.scale_D).mul_(self.scale_D[:, None])
         sums_ND = statistics.class_sums[self.present] - counts_N[:, None] * statistics.mean
         self.sums_ND = sums_ND * self.scale_D

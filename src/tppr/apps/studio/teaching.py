@@ -81,7 +81,7 @@ def _learn(home: Home, items: list[Item], choices: Choices, listener: Listener) 
     table.write_text(csv_text(["path", "label", "site"], rows), "utf-8")
     settings = {"device": home.device} | ({} if card else choices.for_new_model())
     moves = any(item.verdict.get("taught") for item in items)
-    moves |= bool(card and is_correctable(card.method) and not card.privacy)
+    moves |= bool(card and is_correctable(card, by_image=True) and not card.privacy)
     try:
         learn(home.model, table, settings=settings, relabel=moves, progress=listener)
     finally:

@@ -8,8 +8,10 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from tppr.config.lessons import without_statistics
 from tppr.core import hub
 from tppr.core.records import Tensors
+from tppr.core.settings_files import flatten
 from tppr.data.decoding.windows import FIT, Window, ranges_in
 from tppr.deployment.operator.coordinator import HEADER_BYTES, Coordinator, Step
 from tppr.deployment.operator.delivery import deliver
@@ -17,7 +19,15 @@ from tppr.deployment.operator.remote_sites import RemoteSites
 from tppr.deployment.operator.replies import Refused
 from tppr.deployment.operator.summing import BeginAgain
 from tppr.deployment.operator.withdrawal import withdraw
-from tppr.deployment.protocol.messages import DataSummary, Reply, Standing, Survey, pack
+from tppr.deployment.protocol.messages import (
+    NO_STATISTICS,
+    PROBLEMS,
+    DataSummary,
+    Reply,
+    Standing,
+    Survey,
+    pack,
+)
 from tppr.federated.cells import UNKNOWN, UNLABELLED
 from tppr.federated.task import Task
 from tppr.model.lessons.diagnostics import on_small_classes
@@ -32,6 +42,10 @@ logger = logging.getLogger(__name__)
 
 # A letter takes up to four bytes.
 _SUMMARY_BYTES = HEADER_BYTES + 4 * MOST_CLASSES * LONGEST_CLASS_NAME
+
+
+class _NoStatistics(Exception):
+    """A site would run the method in a form without them."""
 
 
 def learn(
@@ -50,7 +64,16 @@ def learn(
             _warn_before(terms, lesson, len(coordinator.sites))
         if coordinator.rules.masked is not False and lesson.federation.method.exposes_sites:
             logger.warning("Under this method, masks do not hide each site's own part.")
-        summaries = _survey(lesson, coordinator, terms)
+        plain = without_statistics(lesson.card, flatten(settings), lesson.federation.config)
+        try:
+            summaries = _survey(lesson, coordinator, terms, can_give_way=bool(plain))
+        except _NoStatistics:
+            logger.warning(
+                "A site forbids statistics, so this model gets the recipe standard, which is far "
+                "less accurate. To go on without that site, give a new model --set recipe=queries."
+            )
+            lesson = open_lesson(model, plain or {}, work)
+            summaries = _survey(lesson, coordinator, terms)
         while ranges := [
             (k, Window(*r)) for told in summaries.values() for k, r in told.ranges.items()
         ]:
@@ -107,7 +130,7 @@ def _warn_after(terms: Terms, task: Task, model: Path, sites: int) -> None:
 
 
 def _survey(
-    lesson: Lesson, coordinator: Coordinator, terms: Terms | None
+    lesson: Lesson, coordinator: Coordinator, terms: Terms | None, can_give_way: bool = False
 ) -> dict[str, DataSummary]:
     """The summaries of the sites that answer, in the order of their admission."""
     summaries: dict[str, DataSummary] = {}
@@ -148,5 +171,8 @@ def _survey(
 
     step = Step("Reading the images", order, take, _SUMMARY_BYTES)
     sites = [site for site in coordinator.sites if site not in coordinator.left_out]
-    coordinator.leave_out(step.name, coordinator.ask(step, sites, coordinator.spare))
+    absences = coordinator.ask(step, sites, coordinator.spare)
+    if can_give_way and any(PROBLEMS[NO_STATISTICS] in why for why in absences.values()):
+        raise _NoStatistics
+    coordinator.leave_out(step.name, absences)
     return {site: summaries[site] for site in coordinator.sites if site in summaries}

@@ -77,7 +77,10 @@ class RemoteSites:
                 "Only '%s' gives to this lesson, so the total is its part, which no mask hides.",
                 *givers,
             )
-        if not lesson.federation.statistics_model:  # statistics have their own counts
+        self._teachers = [site for site in givers if self._offered[site]]
+        """The others only bring unlabelled images, or corrections."""
+        model = lesson.federation.statistics_model
+        if self._teachers and (model is None or model.trains):  # statistics have their own counts
             reported = self._count()
             self.images = {label: int(reported.counts[label]) for label in self.task.current}
             self.held = int(reported.held)
@@ -87,7 +90,7 @@ class RemoteSites:
         if holders and len(holders) < max(min(FEWEST_SITES, len(self._givers)), *holders):
             logger.warning(
                 "Only %d of the sites can hold images out, too few for a masked sum. "
-                "All images are taught, and the scores are not calibrated on this lesson.",
+                "All images are taught, and the model is not calibrated or checked in this lesson.",
                 len(holders),
             )
             return False
@@ -108,7 +111,7 @@ class RemoteSites:
             return pack(Count(**self.header, masking=masking))
 
         blank = ClassCounts(torch.zeros(self.task.classes), torch.zeros(()))
-        coordinator, givers = self.coordinator, self._givers
+        coordinator, givers = self.coordinator, self._teachers
         return self._total(
             Adding(coordinator, "Counting", givers, order, blank, check, coordinator.spare, True)
         )
@@ -146,7 +149,7 @@ class RemoteSites:
         def check(site: str | None, reply: Record) -> str | None:
             return reply.fault(size(site))
 
-        givers = list(filter(has_images, self._givers))
+        givers = list(filter(has_images, self._teachers))
         adding = Adding(self.coordinator, step, givers, order, blank, check, spare, needs_all)
         return self._total(adding), set(givers) - adding.absences.keys()
 
@@ -157,7 +160,7 @@ class RemoteSites:
         header: dict[str, Any] = self.header | {"labels": self.labels, "contrast_rows": rows}
 
         def order(site: str, masking: Masking | None = None, send: bool = True) -> bytes:
-            return pack(Sum(**header, masking=masking, send=send))
+            return pack(Sum(**header, masking=masking, send=send), model.queries)
 
         def check(site: str | None, given: Contribution) -> str | None:
             if (new := given.statistics).is_noisy:

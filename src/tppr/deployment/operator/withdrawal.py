@@ -18,7 +18,8 @@ logger = logging.getLogger(__name__)
 def withdraw(site: str, lesson: Lesson, coordinator: Coordinator) -> None:
     """The site sends the sum of its own replies, so it needs none of its images."""
     number = coordinator.roster.numbers[site]
-    if lasting := [task for task in lesson.tasks if not task.labels]:
+    trains = isinstance(lesson, StatisticsLesson) and lesson.model.trains
+    if lasting := [t for t in lesson.tasks if not t.labels or (trains and number in t.sites)]:
         logger.warning(
             "'%s' asks to withdraw, but this model of %s cannot give back one site's part of %s. "
             "Only a new model would be free of any that it had there.",

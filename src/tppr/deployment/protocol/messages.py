@@ -28,6 +28,7 @@ VERSION = version("tppr")
 PROTOCOL = 3
 """Raise it with any change to a message or a setting. Both sides must have the same."""
 
+NO_STATISTICS = "rule methods, on statistics"
 PROBLEMS = {
     "images": "it cannot read its images",
     "classes": f"it has over {MOST_CLASSES} classes, or a name over {LONGEST_CLASS_NAME} letters",
@@ -50,6 +51,7 @@ PROBLEMS = {
     "unpaid": "the privacy budget does not pay for this reply",
     "rules": "it cannot read its rules",
     "rule methods": "its rule 'methods' does not accept this method",
+    NO_STATISTICS: "its rule 'methods' accepts this method only without statistics",
     "rule encoders": "its rule 'encoders' does not accept this encoder",
     "rule largest_epsilon": "its rule 'largest_epsilon' asks for a budget, or a smaller ε",
     "rule largest_delta": "its rule 'largest_delta' asks for a smaller δ",
@@ -170,7 +172,10 @@ class Count(InLesson):
 
 
 class Sum(InLesson):
-    """The reply is the `Contribution` of the new images, less that of the corrected ones."""
+    """The reply is the `Contribution` of the new images, less that of the corrected ones.
+
+    Tensors: any query prompts.
+    """
 
     kind: Literal["sum"] = "sum"
     labels: list[int]

@@ -144,7 +144,7 @@ class LessonImages:
         losses = zip(summary.corrects, leaving.tolist(), strict=True)
         summary.empties = [label for label, count in losses if count == held_here.get(label)]
         summary.unlabelled = bool(self.unlabelled) or UNLABELLED in self.old_labels
-        if self.survey.masked and self.stream and not method.calibrates_itself:
+        if self.survey.masked and self.stream and method.holds_out:
             _, kept = hold_out(self.stream.labels, setup.min_count, setup.seed, self.survey.number)
             summary.holds_out = kept < len(self.stream)
             summary.fewest_sites = self.rules.fewest_sites

@@ -112,12 +112,12 @@ class LessonWork:
             self._store.drop_passes()
             logger.info("Answered with noisy sums.")
             return f"{lesson}, with noise for {terms.budget}", Contribution(noisy)
-        if isinstance(order, Sum) != bool(model):
+        if isinstance(order, Sum) != bool(model) and not (model and model.trains):
             raise Problem("settings", "The order is not one of this lesson's method.")
         index = ClassIndex(order.task.class_names, aliases=order.aliases)
         self._enrol(order.job, images)
         if model and isinstance(order, Sum):
-            return f"{lesson}, summing", self._summed(order, images, model, index)
+            return f"{lesson}, summing", self._summed(order, images, model.under(tensors), index)
         assert images.stream is not None  # it named classes
         labels = torch.tensor(index.labels(images.summary.classes))[images.stream.labels]
         stream = replace(images.stream, labels=labels)
@@ -155,13 +155,17 @@ class LessonWork:
         if torch.isin(torch.cat([new, unlabelled]), self._store.enrolled([FORGOTTEN])).any():
             raise Problem("changed", "An image of this lesson was to be forgotten meanwhile.")
 
-    def _checkpoint(self, images: LessonImages, *streams: ImageStream) -> Checkpoint:
+    def _checkpoint(
+        self, images: LessonImages, *streams: ImageStream, version: str = ""
+    ) -> Checkpoint:
         """Named by the work and not by the job, so that it outlasts a change of company."""
         federation, classes = images.federation, images.summary.classes
         work = [federation.encoder.sha256, federation.config.as_table(), len(classes)]
         for stream in streams:
             work += [stream.digests.tolist(), stream.labels.tolist(), bool(images.private)]
-        return self._store.checkpoint(hashlib.sha256(json.dumps(work).encode()).hexdigest())
+        return self._store.checkpoint(
+            hashlib.sha256(json.dumps(work).encode()).hexdigest() + version
+        )
 
     def _summed(
         self, order: Sum, images: LessonImages, model: StatisticsModel, index: ClassIndex
@@ -189,7 +193,8 @@ class LessonWork:
             here = [torch.zeros_like(stream.labels) for stream in streams]
             label_of = dict(enumerate(index.labels(images.summary.classes)))
             names = [index.names[label] for label in label_of.values()]
-            summed = sum_by_cell(model, streams, here, names, self._checkpoint(images, *streams))
+            checkpoint = self._checkpoint(images, *streams, version=model.version)
+            summed = sum_by_cell(model, streams, here, names, checkpoint)
             label_of[UNLABELLED] = UNLABELLED
 
             def places(own_labels: Tensor) -> Tensor:
@@ -228,7 +233,7 @@ class LessonWork:
         # A lesson begun again without a site has other labels, and so another hold-out.
         if self._splits is None or self._splits[0] != (order.job, order.holds_out):
             setup, method = images.federation.config.general, images.federation.method
-            holds_out = order.holds_out and not method.calibrates_itself
+            holds_out = order.holds_out and method.holds_out
             shards = splits(images.survey.number, stream, setup, self._folder.path, holds_out)
             self._splits, self._site = ((order.job, order.holds_out), shards), None
         return self._splits[1]

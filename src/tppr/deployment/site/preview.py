@@ -7,13 +7,13 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from tppr.config.lessons import lesson_config
+from tppr.config.lessons import lesson_config, without_statistics
 from tppr.core.errors import TpprError, name_some
 from tppr.core.records import Record
 from tppr.core.settings_files import flatten
 from tppr.data.decoding.windows import Window
 from tppr.data.names import ClassIndex
-from tppr.deployment.protocol.messages import Standing, Survey
+from tppr.deployment.protocol.messages import NO_STATISTICS, Standing, Survey
 from tppr.deployment.site.folder import SiteFolder
 from tppr.deployment.site.lesson_images import LessonImages
 from tppr.deployment.site.options import SiteOptions
@@ -22,6 +22,7 @@ from tppr.deployment.site.rules import SiteRules
 from tppr.deployment.site.sent_log import shapes_of
 from tppr.deployment.site.store import SiteStore
 from tppr.federated.task import Task
+from tppr.methods.ingredients.recipes import with_recipe
 from tppr.model.assembly import Federation
 from tppr.nn.encoders.files import name_for
 from tppr.privacy.noise import deviations
@@ -41,8 +42,8 @@ def preview(
     """Lines for people. `card` is that of the site's copy of the model, whose next lesson it is."""
     if terms and not terms.classes:
         raise no_class_names(terms.budget)
-    rules = SiteRules.read(folder.rules)
-    config, _ = lesson_config(card, flatten(settings), private=bool(terms))
+    rules, flags = SiteRules.read(folder.rules), flatten(settings)
+    config, _ = lesson_config(card, flags, private=bool(terms))
     setup = config.general
     with ExitStack() as resources:
         try:
@@ -60,10 +61,13 @@ def preview(
             )
             images = LessonImages(survey, folder, options, rules, resources)
         except Problem as problem:
+            if problem.key == NO_STATISTICS and (plain := without_statistics(card, flags, config)):
+                lines = preview(folder, options, card, plain, terms, masked)
+                return [f"{problem} So all sites would get the recipe standard.", *lines]
             raise TpprError(f"This site would refuse that lesson. {problem}") from problem
         return [
             f"Rules: {'; '.join(rules.lines()) or 'none'}",
-            f"Method: {setup.method}, on {setup.backbone}",
+            f"Method: {with_recipe(setup.method, config.recipe)}, on {setup.backbone}",
             *_what_leaves(images, federation, card),
         ]
 
@@ -104,7 +108,11 @@ def _what_leaves(
     labels = sorted(set(map(index.add, names)))
     # Another site's classes add rows, and a later lesson of some methods a few more numbers.
     task, server = Task(0, tuple(index.names), 0, tuple(labels)), federation.server
-    if model := federation.statistics_model:
+    if (model := federation.statistics_model) is None or model.trains:
+        state, _ = server.open_task(server.initial_state(), task)
+        for phase in filter(lambda phase: phase.rounds, server.phases(task)):
+            yield _step(phase.name, phase.rounds, phase.blank_reply(state, task, 0))
+    if model:
         statistics = model.empty(len(labels), noisy=bool(terms))
         contrasts = Contrasts.empty(task.classes * model.corrects_for_sites, model.width)
         yield _step("sum", 1, Contribution(statistics, contrasts))
@@ -113,11 +121,7 @@ def _what_leaves(
                 "The contrasts may show the operator this site's mean feature, and its counts. "
                 "The rule 'site_offsets' withholds them."
             )
-    else:
-        state, _ = server.open_task(server.initial_state(), task)
-        for phase in filter(lambda phase: phase.rounds, server.phases(task)):
-            yield _step(phase.name, phase.rounds, phase.blank_reply(state, task, 0))
-    if not federation.method.calibrates_itself:
+    if federation.method.holds_out:
         yield "Also sums of right answers and scores, on a tenth of the images."
     yield (
         "These numbers would be masked, which hides them if another site gives to the lesson too."

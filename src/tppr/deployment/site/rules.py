@@ -15,6 +15,7 @@ from tppr.core.settings import Section
 from tppr.core.settings_files import read_file
 from tppr.data.names import ClassIndex
 from tppr.deployment.protocol.membership import Request, read_document
+from tppr.deployment.protocol.messages import NO_STATISTICS
 from tppr.deployment.site.problems import Problem
 from tppr.methods import all_methods, find_method
 from tppr.privacy.groups import MOST_PER_GROUP, Groups
@@ -116,11 +117,11 @@ class SiteRules:
         """Before anything is downloaded."""
         methods, encoders = self.written.methods, self.written.encoders
         method, encoder = config.general.method, config.general.backbone
-        asked = method + _WITH_STATISTICS * find_method(method).adds_statistics(config.method)
-        if methods is not None and {asked, method + _WITH_STATISTICS}.isdisjoint(
-            map(_spelt, methods)
-        ):
-            raise _broken("methods", f"The server asks for {asked!r}.")
+        asked = method + _WITH_STATISTICS * config.chosen.adds_statistics(config.method)
+        allowed = set(map(_spelt, methods or []))
+        if methods is not None and allowed.isdisjoint({asked, method + _WITH_STATISTICS}):
+            broken = _broken("methods", f"The server asks for {asked!r}.")
+            raise Problem(NO_STATISTICS, str(broken)) if method in allowed else broken
         if encoders is not None and not any(_is_encoder(encoder, name) for name in encoders):
             raise _broken("encoders", f"The server asks for {encoder!r}.")
 

@@ -12,7 +12,7 @@ from tppr.core.settings_files import Flat
 from tppr.core.text import storable
 from tppr.data.dataset import DataSettings
 from tppr.methods import all_methods
-from tppr.methods.ingredients.recipes import STANDARD
+from tppr.methods.ingredients.recipes import with_recipe
 from tppr.storage.results import Results
 from tppr.storage.run_folder import FREE_TO_CHANGE, recipe_of
 
@@ -134,11 +134,6 @@ class Comparison:
                     if first.setdefault((row.split, run.seed, shape), deal) != deal:
                         odd.append(run)
         return odd
-
-
-def with_recipe(name: str, recipe: str | None) -> str:
-    """A name stands for the standard recipe, unless it says otherwise."""
-    return f"{name} ({recipe})" if recipe and recipe != STANDARD and recipe not in name else name
 
 
 def unfixed(settings: Flat) -> Flat:

@@ -13,12 +13,13 @@ from tppr.core.progress import clock
 from tppr.core.settings_files import Flat
 from tppr.core.text import count_of, printable, storable
 from tppr.experiments.reports.classes import class_results, galleries
-from tppr.experiments.reports.comparison import Comparison, Row, Run, as_text, unfixed, with_recipe
+from tppr.experiments.reports.comparison import Comparison, Row, Run, as_text, unfixed
 from tppr.experiments.reports.comparison_figures import MOST_NAMES, MOST_SPLITS, ComparisonFigures
 from tppr.experiments.reports.drawing import figure_files, inline
 from tppr.experiments.reports.ranking import accuracy_of, by_accuracy, ranking
 from tppr.experiments.reports.run_figures import run_figures
 from tppr.experiments.reports.sheets import count, sheets
+from tppr.methods.ingredients.recipes import with_recipe
 from tppr.storage.comparison_folder import ComparisonFolder
 from tppr.storage.results import Results
 from tppr.storage.run_folder import PAGE, RunFolder, recipe_of

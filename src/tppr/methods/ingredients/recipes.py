@@ -60,3 +60,8 @@ TPPR_RECIPES = {
     "whitened": _WHITENED | _BY_SENSITIVITY | {"tppr.mix": 0.15},
     "totals": _TOTALS | _BY_SENSITIVITY | {"tppr.mix": 0.35},
 }
+
+
+def with_recipe(name: str, recipe: str | None) -> str:
+    """A name stands for the standard recipe, unless it says otherwise."""
+    return f"{name} ({recipe})" if recipe and recipe != STANDARD and recipe not in name else name

@@ -4,19 +4,20 @@ Such a method is a `StatisticsModel`. A lesson uses that directly, and an experi
 server and the site here.
 """
 
+import hashlib
 import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from tppr.core.label_sets import labels_of
-from tppr.core.records import STORED_AS, Record
+from tppr.core.records import STORED_AS, Record, Tensors
 from tppr.core.settings import Section
 from tppr.data.images import Images, digest_of
 from tppr.data.names import ClassIndex
@@ -33,6 +34,7 @@ from tppr.statistics.contrasts import Contrasts
 from tppr.statistics.sums import STEP, Statistics, on_grid, total_of
 from tppr.storage.checkpoint import Checkpoint, Position
 from tppr.storage.documents import Document
+from tppr.storage.files import tensor_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +60,21 @@ class StatisticsModel(ABC):
     corrects_for_sites = False
     inspects = False
     """Whether it serves a `Purpose`, and has heat maps."""
+    trains = False
+    """Whether sites train its `queries`, from which no image can be taken out."""
 
     def __init__(self, settings: Any, common: Common) -> None:
         self.settings, self.encoder, self.seed = settings, common.encoder, common.seed
-        self.purpose = common.purpose
+        self.purpose, self.queries = common.purpose, Tensors()
+
+    def under(self, queries: Tensors, reads_them: bool = False) -> Self:
+        """With these prompts' features. Unless it `reads_them`, its head gives them no weight."""
+        return self
+
+    @property
+    def version(self) -> str:
+        """Tells a pass under these prompts from one under others."""
+        return hashlib.sha256(tensor_bytes(self.queries)).hexdigest()[:16] if self.queries else ""
 
     @property
     @abstractmethod
@@ -110,7 +123,7 @@ class StatisticsModel(ABC):
     def linear(self, weight: Tensor, bias: Tensor) -> Classifier:
         none, taps = torch.zeros(0), readout_as_tensor(self.readout)
         classifier = Classifier(self.encoder.no_prompts, none, none, weight, bias, taps=taps)
-        return classifier.to(self.encoder.device)
+        return replace(classifier, queries=self.queries).to(self.encoder.device)
 
     def seconds_to_solve(self) -> float:
         return 0.0
@@ -125,7 +138,7 @@ class StatisticsModel(ABC):
         each = len(views) // (pictures := pictures_in(views, self.purpose.tiles))
         is_detailed = torch.arange(each) >= sight.first_detailed
         counts = (is_good.expand(pictures)[:, None] & is_detailed).flatten()
-        at_once = len(views) if sight.taps == sight.readout else 4 * self.encoder.images_per_pass
+        at_once = sight.views_at_once
         for part, counted in zip(views.split(at_once), counts.split(at_once), strict=True):
             encoded = self.encoder.features(part, self.encoder.no_prompts, sight.taps).cpu()
             # One by one, so that no sum's rounding depends on a view's company.
@@ -197,40 +210,44 @@ class StatisticsState(Record):
     """An experiment deals one data set out, so its sites do not differ, and it keeps none."""
 
 
-class StatisticsServer(Server[StatisticsState]):
-    state_type = StatisticsState
-    briefing_type = Record
+State = TypeVar("State", bound=StatisticsState)
+
+
+class StatisticsServer(Server[State]):
+    state_type = cast(type[State], StatisticsState)
+    briefing_type: type[Record] = Record
 
     def __init__(self, model: type[StatisticsModel], settings: Section, common: Common) -> None:
         super().__init__(settings, common)
-        self._model = model(settings, common)
+        self.model = model(settings, common)
 
-    def initial_state(self) -> StatisticsState:
-        return StatisticsState(self._model.empty())
+    def initial_state(self) -> State:
+        return self.state_type(self.model.empty())
 
-    def open_task(self, state: StatisticsState, task: Task) -> tuple[StatisticsState, Record]:
+    def open_task(self, state: State, task: Task) -> tuple[State, Record]:
         return state, Record()
 
-    def phases(self, task: Task) -> Phases[StatisticsState]:
-        def added(state: StatisticsState, task: Task, _: int, total: Statistics) -> StatisticsState:
-            return StatisticsState(state.statistics + total.spread(task.current, task.classes))
+    def phases(self, task: Task) -> Phases[State]:
+        def added(state: State, task: Task, _: int, total: Statistics) -> State:
+            rows = max(task.classes, state.statistics.classes)  # a model may have dropped some
+            return replace(state, statistics=state.statistics + total.spread(task.current, rows))
 
         def blank(*_: object) -> Statistics:
-            return self._model.empty(len(task.current))
+            return self.model.empty(len(task.current))
 
         return [Phase(COUNT, Statistics, IfMissing.BEGIN_AGAIN, nothing, blank, added)]
 
-    def classifier(self, state: StatisticsState) -> Classifier:
-        return self._model.solve(state.statistics, state.statistics.classes)
+    def classifier(self, state: State) -> Classifier:
+        return self.model.solve(state.statistics, state.statistics.classes)
 
-    def trainable_parameters(self, state: StatisticsState) -> tuple[int, int]:
+    def trainable_parameters(self, state: State) -> tuple[int, int]:
         return 0, 0
 
     def cost(self, task: Task, images: int) -> float:
         return images
 
     def other_seconds(self, task: Task, sites: int) -> float:
-        return self._model.seconds_to_solve()
+        return self.model.seconds_to_solve()
 
 
 class StatisticsSite(Site):
@@ -253,6 +270,10 @@ class StatisticsMethod(Method):
     model: type[StatisticsModel]
     noisy_model: type[StatisticsModel] | None = None
     """Its form under a privacy budget, if it has one. Its features have at most unit length."""
+
+    @property
+    def holds_out(self) -> bool:
+        return self.model.trains
 
     @classmethod
     def of(cls, settings: type[Section], model: type[StatisticsModel], **more: Any) -> Self:

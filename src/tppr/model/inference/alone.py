@@ -70,5 +70,7 @@ def _labels(head: Classifier, multi_label: bool, features: Tensor) -> frozenset[
 
 def _model_of(predictor: Predictor) -> StatisticsModel:
     if (model := predictor.statistics_model) is None or predictor.card.privacy:
-        raise TpprError("--alone needs a model of totals or frozen, without a privacy budget.")
+        raise TpprError(
+            "--alone needs a model of totals, frozen or tppr (queries), without a privacy budget."
+        )
     return model

@@ -146,7 +146,7 @@ def _statistics(predictor: Predictor, width: int) -> dict[str, Statistics]:
 
     if (now := stored(card)) is None:
         return {}
-    has_grown = previous and previous.tasks == card.tasks[:-1] and is_correctable(card.method)
+    has_grown = previous and previous.tasks == card.tasks[:-1] and is_correctable(card)
     if previous and has_grown and (before := stored(previous)):
         before = before.spread(range(len(previous.class_names)), len(card.class_names))
         return {"": now, ", last lesson": now - before}

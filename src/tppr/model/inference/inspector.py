@@ -6,6 +6,7 @@ feature, G side of a view's grid of patches.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -62,15 +63,12 @@ class Inspector:
     ) -> None:
         self.classifier, self._temperature = classifier, temperature
         self._multi_label, self._good = multi_label, good
-        self.sight, self._normality, self._map_weight = (
-            Sight(encoder, classifier.readout),
-            None,
-            None,
-        )
+        self.sight = Sight(encoder, classifier.readout, queries=classifier.queries)
+        self._normality, self._map_weight = None, None
         self._depths: list[int] = []
         if classifier.inspection:
             stored = Inspection.from_tensors(classifier.inspection)
-            self.sight = Sight(encoder, classifier.readout, int(stored.tile_depth))
+            self.sight = replace(self.sight, tile_depth=int(stored.tile_depth))
             if stored.normality:
                 self._normality = Normality.from_tensors(stored.normality)
                 self._depths = self._normality.depths.tolist()

@@ -87,9 +87,10 @@ class Predictor:
 
     @cached_property
     def statistics_model(self) -> StatisticsModel | None:
-        """None for a method that trains."""
+        """None for a method that trains its encoder. Its heads read nothing that was trained."""
         config, private = lesson_config(self.card, {})[0], bool(self.card.privacy)
-        return Federation(config, self.encoder, serves=False, private=private).statistics_model
+        model = Federation(config, self.encoder, serves=False, private=private).statistics_model
+        return model and model.under(self.classifier.queries)
 
     def warn(self) -> None:
         warn_of_what_is_missing(self.card)
@@ -114,7 +115,7 @@ class Predictor:
     def _with_heat_maps(self) -> Classifier:
         """A run's model, and one of an earlier release, still has to solve their heads."""
         card, classifier = self.card, self.classifier
-        check_inspects(card.method, bool(card.privacy), "heat maps")
+        check_inspects(card.method, card.settings.get("recipe"), bool(card.privacy), "heat maps")
         if not classifier.inspection and not card.predict_only and self.statistics_model:
             state = StatisticsState.from_tensors(read_part(self.folder, card, "state"))
             solved = self.statistics_model.classifier(state.statistics, card.class_names)
@@ -138,9 +139,8 @@ class Predictor:
         """Names all that an image's features and strangeness depend on."""
         stored = self.classifier.to_tensors()
         if not self.classifier.owners.numel():  # or else only its logits can be kept
-            stored = {
-                k: v for k, v in stored.items() if k in ("prompts", "taps") or "normality" in k
-            }
+            parts = "prompts", "taps", "queries.", "inspection.normality."
+            stored = {name: tensor for name, tensor in stored.items() if name.startswith(parts)}
         steps = repr((self._encoding, self.encoder.arithmetic)).encode()
         return hashlib.sha256(steps + tensor_bytes(stored)).hexdigest()
 

@@ -21,7 +21,7 @@ def with_second_opinions(
 ) -> list[Assessment]:
     """A defect score stays as it is, since the patches are gone."""
     rows = [each.features for each in assessed if each.features is not None]
-    if not (rows and is_correctable(predictor.card.method)):
+    if not (rows and is_correctable(predictor.card)):
         return assessed
     opinions = _without_their_own_labels(predictor, torch.stack(rows), digests, listener)
     return [

@@ -29,10 +29,15 @@ def check_is_correctable(
     """If not `here`, the card is that of a site's copy."""
     if here:
         check_is_full(card)
-    if not is_correctable(card.method):
+    if not is_correctable(card):
         raise TpprError(
             f"A model of {card.method} cannot {purpose}: only totals and frozen keep all that "
             "is needed to do that exactly. Rename its classes, restore it, or teach a new model."
+        )
+    if not is_correctable(card, by_image):
+        raise TpprError(
+            f"A model of {card.method} cannot {purpose}: its prompts were trained on them, and no "
+            "subtraction undoes that. Restore it, or teach a new model. One of totals can do that."
         )
     if by_image and card.privacy:
         raise TpprError(

@@ -57,7 +57,7 @@ class LocalSites:
             torch.full_like(stream.labels, place)
             for stream, place in zip(streams, places, strict=True)
         ]
-        checkpoint = Checkpoint(lesson.checkpoints / self.job)
+        checkpoint = Checkpoint(lesson.checkpoints / (self.job + model.version))
         summed = sum_by_cell(model, streams, sites, task.class_names, checkpoint)
         numbers = torch.tensor(list(map(site_number, self._names)))
         self.taught = History(
@@ -79,7 +79,7 @@ class LocalSites:
     @cached_property
     def _splits(self) -> list[dict[Split, Shard]]:
         federation, work = self._lesson.federation, self._lesson.work
-        setup, holds_out = federation.config.general, not federation.method.calibrates_itself
+        setup, holds_out = federation.config.general, federation.method.holds_out
         return [splits(*site, setup, work, holds_out) for site in self._streams.items()]
 
     @property

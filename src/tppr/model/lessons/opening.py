@@ -8,6 +8,7 @@ from tppr.config.lessons import lesson_config
 from tppr.core.settings_files import flatten
 from tppr.model.assembly import Federation
 from tppr.model.lessons.lesson import Lesson
+from tppr.model.lessons.query_lesson import QueryLesson
 from tppr.model.lessons.statistics_lesson import StatisticsLesson
 from tppr.model.lessons.training_lesson import TrainingLesson
 from tppr.nn.encoders.files import name_for
@@ -26,5 +27,6 @@ def open_lesson(
     privacy = card.privacy if card else budget
     federation = Federation(config, pinned=pinned, private=bool(privacy))
     parts = folder, work, card, federation, preset, privacy
-    model = federation.statistics_model
-    return StatisticsLesson(*parts, model) if model else TrainingLesson(*parts)
+    if (model := federation.statistics_model) is None:
+        return TrainingLesson(*parts)
+    return (QueryLesson if model.trains else StatisticsLesson)(*parts, model)

@@ -18,7 +18,7 @@ from tppr.model.lessons.diagnostics import on_new_classes, on_new_labels
 from tppr.model.lessons.ledger import Ledger, with_fewer_images
 from tppr.model.lessons.lesson import Approval, Lesson, task_card
 from tppr.model.lessons.sites import Sites
-from tppr.statistics.contrasts import Contrasts
+from tppr.statistics.sums import Statistics
 from tppr.storage.files import backdate
 from tppr.storage.model_folder import TaskCard, corrected, read_part
 
@@ -33,12 +33,21 @@ class StatisticsLesson(Lesson):
         super().__post_init__()
         self._began = datetime.now(UTC)
         """Dates a lesson under a budget, whose end would show how many images it had."""
-        self.statistics = self.model.empty(noisy=bool(self.privacy))
-        """The model's classes, then the dropped ones."""
-        self.contrasts = Contrasts()
+        server = self.federation.server
         if self.stored:
-            state = StatisticsState.from_tensors(read_part(self.folder, self.stored, "state"))
-            self.statistics, self.contrasts = state.statistics, state.contrasts
+            state = server.state_type.from_tensors(read_part(self.folder, self.stored, "state"))
+        else:
+            empty = self.model.empty(noisy=bool(self.privacy))
+            state = replace(server.initial_state(), statistics=empty)
+        self._take_up(state)
+
+    def _take_up(self, state: StatisticsState) -> None:
+        self._state, self.contrasts = state, state.contrasts
+        self.statistics = state.statistics
+        """The model's classes, then the dropped ones."""
+
+    def _prepare(self, sites: Sites, known: Statistics, listener: Listener | None) -> None:
+        """Whatever must precede the sum."""
 
     @property
     def ledger(self) -> Ledger:
@@ -66,6 +75,7 @@ class StatisticsLesson(Lesson):
         # Before any budget is spent, since it refuses a model that has no room for more noise.
         places = [*range(task.known), *range(task.classes, rows)]
         known = self.statistics.spread(places, rows)
+        self._prepare(sites, known, listener)
         meter = Meter(images, listener, activity="Summing")
         with self.federation.encoder.register_forward_hook(meter.count_passes):
             given = sites.statistics(self.model, known)
@@ -124,5 +134,5 @@ class StatisticsLesson(Lesson):
         if not (all_labels(names) if self.setup.multi_label else names):
             raise TpprError("That would leave the model with no class. Delete its folder instead.")
         classifier = self.model.classifier(self.statistics, names, self.contrasts)
-        state = StatisticsState(self.statistics, self.contrasts)
+        state = replace(self._state, statistics=self.statistics, contrasts=self.contrasts)
         self._save(state, classifier, tasks, self.history, approve)

@@ -6,7 +6,7 @@ view is the whole picture. Nothing here depends on how often a tile is repeated.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -14,10 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tppr.core.records import Tensors
 from tppr.nn.encoders.encoder import Encoder
+from tppr.nn.encoders.queries import Patches, queried
 from tppr.nn.encoders.readout import PATCHES, Readout, Tap, pooled
 
 _OF_TILES = "max", "min", "spread"
+_ANY_NUMBER = 2**31
 
 
 class Block(NamedTuple):
@@ -45,15 +48,23 @@ class Sight:
     tile_depth: int = 0
     """Where the tiles are read, or 0 without any."""
     patch_depths: tuple[int, ...] = ()
+    queries: Tensors = field(default_factory=dict)
+    """By depth. What they gather follows the blocks, and does not go with tiles."""
 
     def with_patches(self, depths: Iterable[int]) -> Self:
-        more = tuple(sorted({*self.patch_depths, *depths}))
-        return type(self)(self.encoder, self.readout, self.tile_depth, more)
+        return replace(self, patch_depths=tuple(sorted({*self.patch_depths, *depths})))
+
+    def with_queries(self, queries: Tensors) -> Self:
+        return replace(self, queries=queries)
+
+    @property
+    def query_depths(self) -> list[int]:
+        return sorted(map(int, self.queries))
 
     @cached_property
     def taps(self) -> Readout:
         """What the encoder is asked for."""
-        depths = sorted({self.tile_depth, *self.patch_depths} - {0})
+        depths = sorted({self.tile_depth, *self.patch_depths, *self.query_depths} - {0})
         return *self.readout, *(Tap(PATCHES, depth) for depth in depths)
 
     @cached_property
@@ -79,7 +90,16 @@ class Sight:
     @property
     def width(self) -> int:
         whole = self.encoder.width_of(self.readout)
-        return self.blocks[-1].columns.stop if self.tile_depth else whole
+        return self.blocks[-1].columns.stop if self.tile_depth else whole + self.queried_width
+
+    @property
+    def queried_width(self) -> int:
+        return sum(map(self.channels, self.query_depths))
+
+    @property
+    def views_at_once(self) -> int:
+        """Whose patches are in memory together."""
+        return _ANY_NUMBER if self.taps == self.readout else 4 * self.encoder.images_per_pass
 
     def channels(self, depth: int) -> int:
         return self.encoder.taps[Tap("mean", depth)]
@@ -95,11 +115,19 @@ class Sight:
             tap.depth: part.unflatten(1, (-1, self.channels(tap.depth)))
             for tap, part in zip(taps, flat, strict=True)
         }
+        if depths := self.query_depths:
+            prepared = [Patches.of(patches[depth]) for depth in depths]
+            whole_VD = beside(whole_VD, queried(prepared, [self.queries[str(d)] for d in depths]))
         if not self.tile_depth:
             return Seen(whole_VD, patches)
         tokens_VTC = patches[self.tile_depth]
         of_tiles = tokens_VTC.amax(1), tokens_VTC.amin(1), pooled(tokens_VTC, "spread")
         return Seen(torch.cat([whole_VD, *of_tiles], dim=1), patches)
+
+    def pooled(self, views: Tensor, params: Tensor) -> Tensor:
+        parts = views.split(self.views_at_once)
+        encoded = (self.encoder.features(part, params, self.taps) for part in parts)
+        return torch.cat([seen.pooled for seen in map(self.seen, encoded)])
 
     def features(self, pooled_BVD: Tensor) -> Tensor:
         """A mean over the tiles would drown a small defect, so they count by their extremes."""
@@ -109,6 +137,11 @@ class Sight:
         whole_BD = pooled_BVD[:, 0, : self.detailed[0].columns.start]
         extremes = highs.amax(1), lows.amin(1), spreads.amax(1) - spreads.amin(1)
         return torch.cat([whole_BD, *extremes], dim=1)
+
+
+def beside(whole_VD: Tensor, queried_VQ: Tensor) -> Tensor:
+    """Both at unit length, so that the first columns are the same whatever the prompts."""
+    return torch.cat([F.normalize(whole_VD), queried_VQ], dim=1)
 
 
 def blended(seen: Seen, depths: Iterable[int]) -> Tensor:

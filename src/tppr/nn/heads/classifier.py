@@ -47,6 +47,8 @@ class Classifier(Record):
     """Those of a `Familiarity`, or none."""
     inspection: Tensors = field(default_factory=dict)
     """Those of an `Inspection`, or none."""
+    queries: Tensors = field(default_factory=dict)
+    """A `Sight`'s."""
 
     @cached_property
     def readout(self) -> Readout:

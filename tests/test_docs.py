@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tppr.config.resolving import RunSettings, keys_of
 from tppr.core.settings_files import flatten
-from tppr.methods import all_methods
+from tppr.methods import all_forms
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
@@ -21,8 +21,10 @@ def test_the_settings_page_lists_every_key_with_its_default():
     page = (ROOT / "docs/settings.md").read_text()
     listed = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", page, re.MULTILINE))
     keys = set(keys_of(RunSettings))
-    for name, method in all_methods().items():
-        defaults = flatten(method.settings().model_dump())
+    for name, method in all_forms().items():
+        defaults = flatten(
+            method.settings().model_dump(exclude={"recipe"} if " " in name else None)
+        )
         assert {key: stated(listed[key], name) for key in defaults} == defaults
         keys |= defaults.keys()
     assert listed.keys() == keys

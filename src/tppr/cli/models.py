@@ -63,8 +63,9 @@ def learn(
 ) -> None:
     """Create a model from the sites' images, or teach it more.
 
-    A new model uses the method totals, which trains nothing and cannot forget. An existing one
-    keeps its settings. After an interruption, the same command resumes.
+    A new model uses the method totals, which trains nothing and cannot forget. --method tppr
+    adds trained prompts to it. An existing model keeps its settings. After an interruption, the
+    same command resumes.
     """
     given = options.given_settings(**settings)
     with showing_progress() as progress:

@@ -1,5 +1,7 @@
 """The default model with further columns, which its head may read or leave."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
@@ -13,6 +15,9 @@ from tppr.methods.totals import TotalsModel, TotalsSettings, quarter
 from tppr.nn.encoders.queries import new_queries
 from tppr.nn.encoders.readout import Tap
 from tppr.nn.encoders.sight import Sight
+from tppr.nn.heads.classifier import Classifier
+from tppr.statistics.contrasts import Contrasts
+from tppr.statistics.sums import Statistics
 
 
 class QueryOptions(Section):
@@ -57,10 +62,42 @@ class QueriedModel(TotalsModel):
         return type(self)(self.settings, self._common, queries, reads_them)
 
     @cached_property
-    def _candidates(self) -> list[slice]:
-        """Held-out images choose between the two, as the prompts have seen the summed ones."""
-        return [slice(None)] if self._reads_them else super()._candidates
-
-    @cached_property
     def sight(self) -> Sight:
         return super().sight.with_queries(self.queries)
+
+    def solve(
+        self, statistics: Statistics, classes: int, contrasts: Contrasts | None = None
+    ) -> Classifier:
+        plain = super().solve(statistics, classes, contrasts)
+        return self._joined(plain, lambda wide: wide.solve(statistics, classes, contrasts))
+
+    def head(
+        self, statistics: Statistics, names: Sequence[str], contrasts: Contrasts | None = None
+    ) -> Classifier:
+        plain = super().head(statistics, names, contrasts)
+        return self._joined(plain, lambda wide: wide.head(statistics, names, contrasts))
+
+    def classifier(
+        self, statistics: Statistics, names: Sequence[str], contrasts: Contrasts | None = None
+    ) -> Classifier:
+        plain = super().classifier(statistics, names, contrasts)
+        return self._joined(plain, lambda wide: wide.head(statistics, names, contrasts))
+
+    def _joined(self, plain: Classifier, solve: Callable[[TotalsModel], Classifier]) -> Classifier:
+        """Halfway from the default's logits to those of a head on all columns. The prompts have
+        seen the summed images, so that head alone trusts them too far."""
+        if not self._reads_them:
+            return plain
+        wide, familiarity = solve(_OnAllColumns(self.settings, self._common)), plain.familiarity
+        if familiarity:
+            familiarity = familiarity | {
+                "lead": (familiarity["lead"] + wide.familiarity["lead"]) / 2
+            }
+        weight, bias = (plain.weight + wide.weight) / 2, (plain.bias + wide.bias) / 2
+        return replace(plain, weight=weight, bias=bias, familiarity=familiarity)
+
+
+class _OnAllColumns(TotalsModel):
+    @cached_property
+    def _candidates(self) -> list[slice]:
+        return [slice(None)]

@@ -30,8 +30,8 @@ _MOST_STEPS = 32
 _LEAST_VARIANCE = 1e-8
 # A picture's feature has two parts of one length.
 _TO_UNIT_LENGTH = math.sqrt(2)
-# A lesson tries a head with the prompts and one without, and then solves the better for all images.
-_SOLUTIONS = 2
+# A lesson solves its heads for the check, and again for all images. The default's are narrower.
+_SOLUTIONS = 3
 
 
 def damping(correlation: Tensor, softness: float) -> Tensor:

@@ -100,3 +100,9 @@ def test_the_sites_benchmark_sets_the_corrected_head_beside_the_plain_one(
     printed = benchmark("sites", shared_data, "--validation", "--only", "one_class", settings=tiny)
     figures = re.search(r"`blood-cells`.*\| (\S+) / \S+ → (\S+) / ", printed)
     assert float(figures[2]) > float(figures[1])
+
+
+def test_the_queries_benchmark_sets_tppr_beside_the_default(benchmark, tiny_presets, shared_data):
+    printed = benchmark("queries", shared_data, "one-lab", "--validation", "--set=rounds=1")
+    default, ours = re.search(r"The other classes \| (\S+) → (\S+) ", printed).groups()
+    assert min(float(default), float(ours)) > 100 / 5  # chance

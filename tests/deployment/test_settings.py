@@ -12,10 +12,12 @@ from tppr.deployment.site.options import SiteOptions
 from tppr.deployment.site.problems import Problem
 from tppr.deployment.site.rules import SiteRules
 from tppr.methods import all_methods
+from tppr.nn.encoders import kinds
 
 METHODS = {name: method for name, method in all_methods().items() if not method.protocol}
 FLAGS = [
     *({"preset": preset} for preset in ("fast", "default", "best")),
+    {"method": "tppr", "preset": "fast"},
     *({"method": name} for name in METHODS),
     *({"method": n, "recipe": recipe} for n in METHODS for recipe in METHODS[n].recipes),
     *({"method": n, "backbone": "resnet18"} for n in METHODS if METHODS[n].on_resnet is not None),
@@ -24,10 +26,10 @@ FLAGS = [
 
 @pytest.fixture(autouse=True)
 def _no_download(monkeypatch, tiny_dinov2):
-    for name in ("kind_of", "has_int8", "own_image_size"):
-        real = getattr(lessons, name)
+    for module, name in (kinds, "kind_of"), (lessons, "has_int8"), (lessons, "own_image_size"):
+        real = getattr(module, name)
         monkeypatch.setattr(
-            lessons, name, lambda asked, real=real: real(tiny_dinov2 if "/" in asked else asked)
+            module, name, lambda asked, real=real: real(tiny_dinov2 if "/" in asked else asked)
         )
 
 

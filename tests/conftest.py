@@ -16,8 +16,10 @@ from hypothesis import settings
 
 import tppr
 from tppr.cli import main
+from tppr.config import lessons
 from tppr.experiments import comparing, running
 from tppr.experiments.reports import writing
+from tppr.nn.encoders import kinds
 from tppr.nn.encoders.vit import PromptedViT
 from tppr.nn.encoders.vit_checkpoint import read_pretrained
 
@@ -73,6 +75,16 @@ def with_pages(monkeypatch):
 def tiny_dinov2(tmp_path_factory):
     config = transformers.Dinov2Config(**SHAPE, patch_size=4, image_size=16)
     return save_randomised(transformers.Dinov2Model(config), tmp_path_factory.mktemp("dinov2"))
+
+
+@pytest.fixture
+def hub_is_tiny(monkeypatch, tiny_dinov2):
+    """Any name with an owner counts as a ViT, so that settings resolve without a download."""
+    for module, name in (kinds, "kind_of"), (lessons, "has_int8"), (lessons, "own_image_size"):
+        real = getattr(module, name)
+        monkeypatch.setattr(
+            module, name, lambda asked, real=real: real(tiny_dinov2 if "/" in asked else asked)
+        )
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tppr.config import lessons
 from tppr.config.lessons import lesson_config
 from tppr.core.records import Record
 from tppr.deployment.protocol import messages
@@ -12,7 +11,6 @@ from tppr.deployment.site.options import SiteOptions
 from tppr.deployment.site.problems import Problem
 from tppr.deployment.site.rules import SiteRules
 from tppr.methods import all_methods
-from tppr.nn.encoders import kinds
 
 METHODS = {name: method for name, method in all_methods().items() if not method.protocol}
 FLAGS = [
@@ -23,14 +21,7 @@ FLAGS = [
     *({"method": n, "backbone": "resnet18"} for n in METHODS if METHODS[n].on_resnet is not None),
 ]
 
-
-@pytest.fixture(autouse=True)
-def _no_download(monkeypatch, tiny_dinov2):
-    for module, name in (kinds, "kind_of"), (lessons, "has_int8"), (lessons, "own_image_size"):
-        real = getattr(module, name)
-        monkeypatch.setattr(
-            module, name, lambda asked, real=real: real(tiny_dinov2 if "/" in asked else asked)
-        )
+pytestmark = pytest.mark.usefixtures("hub_is_tiny")
 
 
 def at_site(table, tmp_path, **options):

@@ -10,7 +10,6 @@ from hosts import write_digits
 
 import tppr
 from tppr import TpprError
-from tppr.config import lessons as lesson_settings
 from tppr.config.lessons import lesson_config
 from tppr.data import streams
 from tppr.experiments.grid import read_grid
@@ -33,14 +32,6 @@ def digits(tmp_path_factory):
 def taught_at_once(tiny, digits):
     tppr.learn(digits / "model", digits / "train", settings=tiny)
     return digits / "model"
-
-
-@pytest.fixture
-def hub_is_tiny(monkeypatch, tiny_dinov2):
-    """Any name counts as a ViT, so that settings resolve without a download."""
-    for name in ("kind_of", "has_int8", "own_image_size"):
-        real = getattr(lesson_settings, name)
-        monkeypatch.setattr(lesson_settings, name, lambda _, real=real: real(tiny_dinov2))
 
 
 def test_no_flags_give_a_calibrated_model_of_totals(taught_at_once, tppr_command):
@@ -133,7 +124,9 @@ def test_what_a_new_model_gets(hub_is_tiny, flags, expected):
     ("flags", "message"),
     [
         ({"preset": "quick"}, "presets are: best, default, fast"),
-        ({"preset": "fast", "method": "tppr"}, "'fast' is for the method totals"),
+        ({"preset": "fast", "method": "lander"}, "'fast' is for totals and tppr"),
+        ({"preset": "fast", "method": "tppr", "recipe": "standard"}, "ask for tppr\\."),
+        ({"method": "tppr", "recipe": "querys"}, "totals, queries; got 'querys'"),
         ({"method": "moments", "precision": "int8"}, "'moments' trains"),
     ],
 )

@@ -21,6 +21,7 @@ from tppr.data.names import tidy
 from tppr.federated.method import Method
 from tppr.federated.roles import Purpose
 from tppr.methods import all_forms, all_methods, check_fit, find_method
+from tppr.methods.ingredients.recipes import STANDARD
 from tppr.nn.adapters.choice import AdapterSettings
 from tppr.nn.encoders import kinds
 from tppr.storage import migrations
@@ -156,6 +157,9 @@ def resolve(kind: type[General], *layers: Flat, flags: Flat) -> Config[General]:
     recipe = str(_merge(layers, known, names, conditions).get("recipe")).strip().lower()
     defaults = dict(method.recipes.get(recipe, {})), method.conditional_defaults
     merged = _merge((*defaults, *layers), known, names, conditions)
+    recipes = STANDARD, *method.recipes, *method.forms
+    if method.forms and "recipe" in merged and recipe not in recipes:
+        raise TpprError(f"Bad setting 'recipe': '{name}' has {', '.join(recipes)}; got '{recipe}'.")
     if method.protocol.keys() - set(keys_of(kind)):
         raise TpprError(f"The method '{name}' is only a yardstick for experiments: use tppr run.")
     for key in sorted(flags.keys() & known - {*keys_of(kind), *keys_of(method.settings)}):

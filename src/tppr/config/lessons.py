@@ -87,7 +87,9 @@ def _for_stored_model(card: ModelCard, flags: Flat) -> Config[Setup]:
                 )
 
     # First, since the other settings would not fit another method.
-    form = {key: str(flags[key]).strip().lower() for key in ("method", "recipe") if key in flags}
+    form: Flat = {
+        key: str(flags[key]).strip().lower() for key in ("method", "recipe") if key in flags
+    }
     check_stay(form, form)
     config = resolve(Setup, *layers, flags=flags)
     check_stay((*_FIXED_AT_CREATION, *unchanged.chosen.fixed), flatten(config.as_table()))
